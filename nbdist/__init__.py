@@ -1,0 +1,1 @@
+"""Run notebook cells on any machines, joined in one torch.distributed group."""

@@ -1,0 +1,84 @@
+"""This machine's addresses and ports, read from its interfaces. Nothing here resolves a name."""
+
+import ipaddress
+import re
+import socket
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import psutil
+
+LOOPBACK = "127.0.0.1"
+
+_VIRTUAL = re.compile(
+    r"^(docker|br-|virbr|vboxnet|vmnet|veth|cni|flannel|lxc|lxd|podman|bridge\d|awdl|llw"
+    r"|u?tun|tap|wg|ppp|ipsec|zt)"
+    r"|vethernet|virtualbox|vmware|tailscale|zerotier|wireguard|vpn|nordlynx|hamachi",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Interface:
+    name: str
+    address: str
+    netmask: str | None
+
+    @property
+    def virtual(self) -> bool:
+        """Whether its name marks it as a VPN's, a container's or a virtual machine's."""
+        return bool(_VIRTUAL.search(self.name))
+
+
+def interfaces() -> list[Interface]:
+    """The IPv4 interfaces that are up, less loopback, with the likeliest LAN one first."""
+    states = psutil.net_if_stats()
+    found = [
+        Interface(name, entry.address, entry.netmask)
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family == socket.AF_INET
+        and not entry.address.startswith("127.")
+        and (name not in states or states[name].isup)
+    ]
+    return sorted(found, key=_unlikeliness)
+
+
+def _unlikeliness(interface: Interface) -> tuple[bool, bool, bool, bool]:
+    address = ipaddress.ip_address(interface.address)
+    return (
+        address.is_link_local,
+        interface.virtual,
+        not address.is_private,
+        not interface.address.startswith("192.168."),
+    )
+
+
+def addresses() -> tuple[str, ...]:
+    return tuple(interface.address for interface in interfaces())
+
+
+def listen(address: str, ports: Iterable[int] | None) -> socket.socket:
+    """A listening socket on the first free port of `ports`, or on any port for None."""
+    failure = OSError("There is no port to listen on.")
+    for port in (0,) if ports is None else ports:
+        try:
+            return socket.create_server((address, port), backlog=512)
+        except OSError as error:
+            failure = error
+    raise failure
+
+
+def port_owner(port: int) -> str | None:
+    """The process that listens on a TCP port, as "name (process 123)", if we may know."""
+    for process in psutil.process_iter(["name"]):
+        try:
+            # Asked per process, because macOS keeps the machine-wide table for root.
+            connections = process.net_connections("tcp")
+            if any(c.status == psutil.CONN_LISTEN and c.laddr.port == port for c in connections):
+                notebook = any("ipykernel" in word for word in process.cmdline())
+                name = "another notebook's kernel" if notebook else process.info["name"]
+                return f"{name} (process {process.pid})"
+        except psutil.Error:
+            continue
+    return None
