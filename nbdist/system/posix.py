@@ -1,0 +1,71 @@
+"""What Linux and macOS share: a child and its descendants are a process group."""
+
+import ctypes
+import os
+import signal
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import psutil
+
+APART: dict[str, Any] = {"start_new_session": True}
+"""Popen arguments that keep a child away from our Ctrl+C and our terminal."""
+
+
+class Family:
+    """A child with piped standard streams, and every process that it starts."""
+
+    def __init__(self, argv: Sequence[str], env: Mapping[str, str], cwd: str) -> None:
+        pipe = subprocess.PIPE
+        self.process = subprocess.Popen(
+            argv, env=env, cwd=cwd, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0, **APART
+        )
+
+    def interrupt(self) -> bool:
+        """Press Ctrl+C on them all. False means that the child has to do it to itself."""
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGINT)
+        return True
+
+    def end(self) -> None:
+        self.end_by_id(self.process.pid)
+
+    @staticmethod
+    def end_by_id(leader: int) -> None:
+        """Kill a family, with the descendants that have left its process group."""
+        with suppress(psutil.Error):
+            for descendant in psutil.Process(leader).children(recursive=True):
+                with suppress(psutil.Error):
+                    descendant.kill()
+        # macOS answers EPERM for a group that holds only zombies.
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(leader, signal.SIGKILL)
+
+
+_libc = ctypes.CDLL(None)
+
+
+def flush_c_streams() -> None:
+    _libc.fflush(None)
+
+
+def code_pages() -> tuple[str, ...]:
+    """What a program's output may be in when it is not UTF-8."""
+    return ("cp1252", "cp437")
+
+
+@contextmanager
+def holding(*argv: str) -> Iterator[None]:
+    """Run `argv cat` meanwhile, if the program exists. It ends with its input, so with us."""
+    try:
+        null = subprocess.DEVNULL
+        holder = subprocess.Popen(
+            [*argv, "cat"], stdin=subprocess.PIPE, stdout=null, stderr=null, **APART
+        )
+    except OSError:
+        yield
+        return
+    with holder:
+        yield

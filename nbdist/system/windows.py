@@ -1,0 +1,124 @@
+"""Windows: a child and its descendants are a Job Object, which ends with its last handle."""
+
+import ctypes
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from ctypes import wintypes
+from typing import Any, Final
+
+import psutil
+
+assert sys.platform == "win32"
+
+NAME: Final = "Windows"
+
+_APART = subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW
+APART: dict[str, Any] = {"creationflags": _APART}
+"""Popen arguments that keep a child away from our Ctrl+C and our console."""
+
+_CREATE_SUSPENDED = 0x4
+_EXTENDED_LIMIT_INFORMATION = 9
+_KILL_ON_JOB_CLOSE = 0x2000
+_DIE_ON_UNHANDLED_EXCEPTION = 0x400  # or a crashed rank would sit behind a dialog box
+_PROCESS_SET_QUOTA_AND_TERMINATE = 0x0101
+_ES_CONTINUOUS = 0x80000000
+_ES_SYSTEM_REQUIRED = 0x1
+
+_kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
+_kernel32.CreateJobObjectW.restype = wintypes.HANDLE
+_kernel32.OpenProcess.restype = wintypes.HANDLE
+_kernel32.SetThreadExecutionState.argtypes = [wintypes.DWORD]
+_crt = ctypes.CDLL("ucrtbase")
+
+
+class _Limits(ctypes.Structure):
+    """JOBOBJECT_EXTENDED_LIMIT_INFORMATION, flattened."""
+
+    _fields_ = (
+        ("times", ctypes.c_int64 * 2),
+        ("flags", wintypes.DWORD),
+        ("working_set", ctypes.c_size_t * 2),
+        ("active_processes", wintypes.DWORD),
+        ("affinity", ctypes.c_size_t),
+        ("classes", wintypes.DWORD * 2),
+        ("io_counters", ctypes.c_uint64 * 6),
+        ("memory", ctypes.c_size_t * 4),
+    )
+
+
+def _checked(result: int | None) -> int:
+    if not result:
+        raise ctypes.WinError(ctypes.get_last_error())
+    return result
+
+
+class Family:
+    """A child with piped standard streams, and every process that it starts."""
+
+    def __init__(self, argv: Sequence[str], env: Mapping[str, str], cwd: str) -> None:
+        job = wintypes.HANDLE(_checked(_kernel32.CreateJobObjectW(None, None)))
+        self._job: wintypes.HANDLE | None = job
+        limits = _Limits(flags=_KILL_ON_JOB_CLOSE | _DIE_ON_UNHANDLED_EXCEPTION)
+        _checked(
+            _kernel32.SetInformationJobObject(
+                job, _EXTENDED_LIMIT_INFORMATION, ctypes.byref(limits), ctypes.sizeof(limits)
+            )
+        )
+        # Suspended until it is in the job: a virtual environment's python.exe starts the real
+        # interpreter at once, and that one would be born outside.
+        pipe = subprocess.PIPE
+        self.process = subprocess.Popen(
+            argv,
+            env=env,
+            cwd=cwd,
+            stdin=pipe,
+            stdout=pipe,
+            stderr=pipe,
+            bufsize=0,
+            creationflags=_APART | _CREATE_SUSPENDED,
+        )
+        pid = self.process.pid
+        child = wintypes.HANDLE(_kernel32.OpenProcess(_PROCESS_SET_QUOTA_AND_TERMINATE, False, pid))
+        try:
+            _checked(_kernel32.AssignProcessToJobObject(job, child))
+            psutil.Process(pid).resume()
+        except BaseException:
+            self.process.kill()
+            raise
+        finally:
+            _kernel32.CloseHandle(child)
+
+    def interrupt(self) -> bool:
+        """False: no signal from outside wakes a sleeping Python, so the child raises its own."""
+        return False
+
+    def end(self) -> None:
+        job, self._job = self._job, None
+        if job is not None:
+            _kernel32.TerminateJobObject(job, 1)
+            _kernel32.CloseHandle(job)
+
+    @staticmethod
+    def end_by_id(leader: int) -> None:
+        """Nothing to do: Windows ends a family when the process that made it is gone."""
+
+
+def flush_c_streams() -> None:
+    _crt.fflush(None)
+
+
+def code_pages() -> tuple[str, ...]:
+    """What a program's output may be in when it is not UTF-8: the ANSI or the console's page."""
+    return ("mbcs", "oem")
+
+
+@contextmanager
+def stay_awake() -> Iterator[None]:
+    """Enter and leave it on one thread."""
+    _kernel32.SetThreadExecutionState(_ES_CONTINUOUS | _ES_SYSTEM_REQUIRED)
+    try:
+        yield
+    finally:
+        _kernel32.SetThreadExecutionState(_ES_CONTINUOUS)
