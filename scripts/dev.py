@@ -1,0 +1,99 @@
+"""Sets up .venv in the checkout, then runs the demo, the tests or the linters. Needs only Python."""
+
+import argparse
+import hashlib
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+CHECKOUT = Path(__file__).resolve().parents[1]
+VENV = CHECKOUT / ".venv"
+PROGRAMS = VENV / ("Scripts" if os.name == "nt" else "bin")
+PYTHON = PROGRAMS / ("python.exe" if os.name == "nt" else "python")
+TORCH = "torch==2.13.0"
+
+
+def run(*argv: object) -> int:
+    path = f"{PROGRAMS}{os.pathsep}{os.environ.get('PATH', '')}"
+    environment = {**os.environ, "PATH": path, "VIRTUAL_ENV": str(VENV)}
+    return subprocess.call([str(word) for word in argv], cwd=CHECKOUT, env=environment)
+
+
+def has(module: str) -> bool:
+    probe = f"import importlib.util; raise SystemExit(not importlib.util.find_spec({module!r}))"
+    return PYTHON.exists() and run(PYTHON, "-c", probe) == 0
+
+
+def pip_install(*arguments: str) -> None:
+    print("Installing", *arguments, flush=True)
+    if run(PYTHON, "-m", "pip", "install", "--quiet", *arguments):
+        sys.exit("pip failed, for the reason above. Run this again when that is mended.")
+
+
+def set_up(*requirements: str) -> None:
+    """Installs the checkout, unless this pyproject.toml was already installed in this way."""
+    wanted = (CHECKOUT / "pyproject.toml").read_bytes() + repr((CHECKOUT, requirements)).encode()
+    stamp = VENV / f"installed-{hashlib.sha256(wanted).hexdigest()[:12]}"
+    if stamp.exists() and PYTHON.exists():
+        return
+    if not has("pip"):
+        print("Making", VENV, flush=True)
+        venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
+    if not has("torch"):  # A build that its owner chose stays.
+        pip_install(TORCH)
+    pip_install("--editable", *requirements)
+    stamp.touch()
+
+
+def demo() -> int:
+    set_up(".", "nbclient")
+    return run(PYTHON, "scripts/run_notebook.py", "notebooks/Ops.ipynb")
+
+
+def test(quick: bool, pytest_arguments: list[str]) -> int:
+    set_up(".[dev]")
+    tools, selection = (["namespaces"], ["-m", "not slow"]) if quick else ([], [])
+    return run(PYTHON, "-m", "tests.lab", *tools) or run(
+        PYTHON, "-m", "pytest", *selection, *pytest_arguments
+    )
+
+
+def lint() -> int:
+    set_up(".[dev]")
+    checks = [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]]
+    failed = []
+    for name, *arguments in checks:
+        print("$", name, *arguments, flush=True)
+        if run(PROGRAMS / name, *arguments):
+            failed.append(" ".join([name, *arguments]))
+    if failed:
+        print("Failed:", ", ".join(failed))
+    return 1 if failed else 0
+
+
+def main() -> int:
+    if sys.version_info < (3, 10):  # noqa: UP036
+        sys.exit(f"nbdist needs Python 3.10 or later, and this is {sys.version.split()[0]}.")
+    parser = argparse.ArgumentParser(description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("demo", help="run notebooks/Ops.ipynb on two local ranks")
+    commands.add_parser("lint", help="run ruff, mypy and import-linter")
+    tests = commands.add_parser(
+        "test", help="run the tests; other arguments go to pytest", allow_abbrev=False
+    )
+    tests.add_argument("--quick", action="store_true", help="leave out the slow tests")
+    options, rest = parser.parse_known_args()
+    if options.command == "test":
+        return test(options.quick, rest)
+    if rest:
+        parser.error(f"{options.command} takes no arguments")
+    return demo() if options.command == "demo" else lint()
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(130)
