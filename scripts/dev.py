@@ -1,4 +1,4 @@
-"""Sets up .venv in the checkout, then runs the demo, the tests or the linters. Needs only Python."""
+"""Sets up .venv, then runs the demo, the tests or the linters. Needs only Python."""
 
 import argparse
 import hashlib
