@@ -1,0 +1,114 @@
+"""Joins the calls that each rank recorded into steps: a collective, or a round of messages."""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from nbdist.coordinator.records import CellResult
+from nbdist.wire.group import Call
+
+SENDS = ("send", "isend")
+RECEIVES = ("recv", "irecv")
+
+Sides = dict[int, Call]
+"""One collective or message, as each rank that made the call in this cell saw it."""
+
+
+@dataclass(frozen=True)
+class Collective:
+    calls: Sides
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """One message. An end is None if that rank made no such call in this cell."""
+
+    source: int | None
+    target: int | None
+    send: Call | None
+    recv: Call | None
+
+    @property
+    def calls(self) -> list[Call]:
+        return [call for call in (self.send, self.recv) if call]
+
+
+@dataclass(frozen=True)
+class Round:
+    """Messages that were under way together: at most one from each rank, and one to each."""
+
+    transfers: tuple[Transfer, ...]
+
+
+Step = Collective | Round
+
+
+def is_message(call: Call) -> bool:
+    return call.op in SENDS + RECEIVES
+
+
+def match(result: CellResult) -> dict[object, Sides]:
+    """Every collective and message of a cell, under a key that is the same on all its ranks."""
+    matched: dict[object, Sides] = {}
+    for rank in result.ranks:
+        for call in rank.calls:
+            matched.setdefault(_key(rank.rank, call), {})[rank.rank] = call
+    return matched
+
+
+def steps(result: CellResult) -> Iterator[Step]:
+    """In an order that follows from each rank's own order of calls, so clocks need not agree."""
+    pending = match(result)
+    queues = {
+        rank.rank: deque(sorted(rank.calls, key=lambda call: call.issued)) for rank in result.ranks
+    }
+    while pending:
+        offered = {
+            (rank, _key(rank, call)): call
+            for rank, queue in queues.items()
+            for call in _next_calls(rank, queue, pending)
+        }
+        keys = list(dict.fromkeys(key for _, key in offered))
+        ready = [key for key in keys if all((rank, key) in offered for rank in pending[key])]
+        # Asynchronous calls can leave nothing ready. The earliest then goes first.
+        ready = ready or [min(offered, key=lambda offer: offered[offer].issued)[1]]
+        messages = [key for key in ready if is_message(next(iter(pending[key].values())))]
+        if messages:
+            yield Round(tuple(_transfer(pending.pop(key)) for key in messages))
+        else:
+            yield Collective(pending.pop(ready[0]))
+
+
+def _next_calls(rank: int, queue: deque[Call], pending: dict[object, Sides]) -> list[Call]:
+    """A rank's next call, and the one after it if the two are an exchange."""
+    calls: list[Call] = []
+    while queue and len(calls) < 2:
+        call = queue.popleft()
+        if _key(rank, call) in pending:
+            calls.append(call)
+    queue.extendleft(reversed(calls))
+    if len(calls) == 2:
+        first, second = calls
+        passes_on = first.ended <= second.issued
+        if (first.op in SENDS and second.op in RECEIVES) or (
+            first.op in RECEIVES and second.op in SENDS and not passes_on
+        ):
+            return calls
+    return calls[:1]
+
+
+def _key(rank: int, call: Call) -> object:
+    if not is_message(call):
+        return call.group, call.members, call.number
+    ends = (rank, call.peer) if call.op in SENDS else (call.peer, rank)
+    return call.group, ends, call.tag, call.number
+
+
+def _transfer(sides: Sides) -> Transfer:
+    source = target = send = recv = None
+    for rank, call in sides.items():
+        if call.op in SENDS:
+            source, target, send = rank, call.peer, call
+        else:
+            source, target, recv = call.peer, rank, call
+    return Transfer(source, target, send, recv)

@@ -1,0 +1,54 @@
+"""The results panel for a terminal, where what has been printed cannot be redrawn."""
+
+import time
+from dataclasses import replace
+
+from nbdist.coordinator.records import CellResult, RankResult
+from nbdist.views import panes, trace
+from nbdist.views.markup import plain
+
+PATIENCE = 0.5
+"""A cell that ends within this many seconds is printed whole, with like ranks merged."""
+
+
+class Ticker:
+    """Prints a slow cell's lines as they come, and at its end whatever is left."""
+
+    def __init__(self) -> None:
+        self._born = time.monotonic()
+        self._printed: dict[tuple[int, int], str] = {}
+        self._details: dict[int, str] = {}
+
+    def update(self, result: CellResult) -> None:
+        if result.done:
+            rest = replace(result, ranks=tuple(map(self._unprinted, result.ranks)))
+            print(panes.as_text(rest, panes.arrange(rest)), flush=True)
+            if result.traced:
+                print(trace.draw(result)[0], flush=True)
+        elif time.monotonic() - self._born > PATIENCE or any(r.prompt for r in result.ranks):
+            for rank in result.ranks:
+                for line in self._news(rank):
+                    print(f"[rank {rank.rank}] {plain(line)}", flush=True)
+
+    def _news(self, rank: RankResult) -> list[str]:
+        lines = []
+        for index, output in enumerate(rank.outputs):
+            text = output.get("text", "")
+            whole = text[: text.rfind("\n") + 1]
+            printed = self._printed.get((rank.rank, index), "")
+            if whole.startswith(printed):
+                lines += whole[len(printed) :].split("\n")[:-1]
+                self._printed[rank.rank, index] = whole
+        if rank.detail and rank.detail != self._details.get(rank.rank):
+            lines.append(f"({rank.detail})")
+        self._details[rank.rank] = rank.detail
+        return lines
+
+    def _unprinted(self, rank: RankResult) -> RankResult:
+        rest = []
+        for index, output in enumerate(rank.outputs):
+            if "text" not in output:
+                rest.append(output)
+            elif text := output["text"].removeprefix(self._printed.get((rank.rank, index), "")):
+                rest.append({**output, "text": text})
+        return replace(rank, outputs=tuple(rest))

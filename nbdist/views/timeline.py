@@ -1,0 +1,209 @@
+"""Cells and collectives over time: a lane per rank, and the same as a trace that Perfetto opens."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+from nbdist.coordinator.records import CellResult, RankResult
+from nbdist.views.markup import columns, count, duration, escape, page, picture, plain
+from nbdist.views.slot import Slot
+from nbdist.views.spans import Kind, delays, spans
+
+FORMAT = 1
+"""The version of what chrome_trace writes."""
+
+CELLS = 30
+"""How many of the latest cells are drawn. A saved trace has them all."""
+
+COLUMNS = 600
+"""A lane is drawn in this many slices, each as what took most of its time."""
+
+_KINDS: tuple[Kind, ...] = ("compute", "waiting", "transfer")
+
+
+def show_timeline(cells: Sequence[CellResult]) -> None:
+    text, html = draw(cells)
+    Slot().settle(text, page(html, "timeline"))
+
+
+def draw(history: Sequence[CellResult]) -> tuple[str, str]:
+    """The text and the HTML."""
+    ran = [cell for cell in history if _extent(cell)[1] > 0]
+    if not ran:
+        nothing = "No cell has run on the ranks yet."
+        return nothing, nothing
+    cells = ran[-CELLS:]
+    total = sum(_extent(cell)[1] for cell in cells)
+    title = f"{count(len(cells), 'cell')}, {duration(total)} in all"
+    if len(ran) > len(cells):
+        title = f"The last {title} (of {len(ran):,} cells)"
+    machines = dict(sorted({r.rank: r.machine for cell in cells for r in cell.ranks}.items()))
+    lanes = {rank: _Lane(cells, rank, total) for rank in machines}
+    straggler, finding = _straggler(cells, machines, total)
+    table = columns(
+        (f"rank {rank}", machines[rank], *(f"{k} {duration(lane.sums[k])}" for k in lane.kinds))
+        for rank, lane in lanes.items()
+    )
+    rows = "".join(
+        f'<div title="{escape(machines[rank])}"><b>rank {rank}</b>{" ◀" * (rank == straggler)}'
+        f'</div>{lane.svg(cells, total)}<small class="nbd-sums">{lane.shares()}</small>'
+        for rank, lane in lanes.items()
+    )
+    kinds = dict.fromkeys(k for lane in lanes.values() for k in lane.kinds if lane.sums[k])
+    legend = "".join(
+        f'<span><svg viewBox="0 0 10 20" preserveAspectRatio="none">{_bar(kind, 0, 10)}</svg>'
+        f" {kind}</span>"
+        for kind in kinds
+    )
+    drawn = (
+        f'<div class="nbd-lanes"><small>cell</small><div class="nbd-cells">{_ruler(cells, total)}'
+        f'</div><small class="nbd-sums">compute / waiting / transfer</small>{rows}</div>'
+        f'<div class="nbd-legend">{legend}<small>Time between cells is left out.</small></div>'
+    )
+    html = f"<div><b>{title}.</b> {escape(finding)}</div>{picture(drawn, table)}"
+    return plain(f"{title}. {finding}\n{table}"), html
+
+
+def chrome_trace(cells: Sequence[CellResult]) -> dict[str, Any]:
+    """Trace Event JSON: a process per rank, in which each cell holds its spans."""
+    ranks = [(cell, rank) for cell in cells for rank in cell.ranks if rank.started is not None]
+    origin = min((rank.started or 0.0 for _, rank in ranks), default=0.0)
+    events: list[dict[str, Any]] = [
+        {"ph": "M", "pid": pid, "tid": pid, "name": "process_name", "args": {"name": name}}
+        for pid, name in {r.rank + 1: f"rank {r.rank} ({r.machine})" for _, r in ranks}.items()
+    ]
+    for cell, rank in ranks:
+        events += _events(cell, rank, origin)
+    return {
+        "traceEvents": events,
+        "displayTimeUnit": "ms",
+        "metadata": {"format": "nbdist-timeline", "version": FORMAT, "started": origin},
+    }
+
+
+def _events(cell: CellResult, rank: RankResult, origin: float) -> Iterator[dict[str, Any]]:
+    def event(name: str, kind: str, start: float, end: float, **args: object) -> dict[str, Any]:
+        # Whole microseconds, so that rounding never lets a slice stick out of its parent.
+        ts, until = round((start - origin) * 1e6), round((end - origin) * 1e6)
+        # Perfetto keeps process 0 for the idle task.
+        where = {"pid": rank.rank + 1, "tid": rank.rank + 1}
+        return {
+            "ph": "X",
+            "name": name,
+            "cat": kind,
+            "ts": ts,
+            "dur": until - ts,
+            "args": args,
+        } | where
+
+    start = rank.started or origin
+    yield event(
+        f"cell {cell.number}",
+        "cell",
+        start,
+        start + rank.seconds,
+        code=cell.code,
+        state=rank.state,
+        calls_unrecorded=rank.calls_dropped,
+    )
+    for span in spans(rank):
+        if call := span.call:
+            line = call.place and f"line {call.place.line}: {call.place.source}"
+            facts = {"sent": call.sent, "received": call.received, "peer": call.peer, "at": line}
+            yield event(f"{call.op}: {span.kind}", span.kind, span.start, span.end, **facts)
+        else:
+            yield event(span.kind, span.kind, span.start, span.end)
+
+
+class _Lane:
+    """One rank's time, summed up and in slices."""
+
+    def __init__(self, cells: Sequence[CellResult], rank: int, total: float) -> None:
+        self.sums: dict[Kind, float] = defaultdict(float)
+        self._slices: list[dict[Kind, float]] = [defaultdict(float) for _ in range(COLUMNS)]
+        scale, offset = COLUMNS / total, 0.0
+        for cell in cells:
+            start, length = _extent(cell)
+            for span in (span for r in cell.ranks if r.rank == rank for span in spans(r)):
+                self.sums[span.kind] += span.end - span.start
+                left, right = ((offset + (t - start)) * scale for t in (span.start, span.end))
+                for index in range(int(left), min(int(right) + 1, COLUMNS)):
+                    self._slices[index][span.kind] += min(right, index + 1) - max(left, index)
+            offset += length
+        dropped = any(r.calls_dropped for cell in cells for r in cell.ranks)
+        self.kinds: tuple[Kind, ...] = (*_KINDS, "unrecorded") if dropped else _KINDS
+
+    def shares(self) -> str:
+        whole = sum(self.sums.values()) or 1
+        return " / ".join(f"{self.sums[kind] / whole:.0%}" for kind in _KINDS)
+
+    def svg(self, cells: Sequence[CellResult], total: float) -> str:
+        bars, x = [], 0
+        for kind, run in groupby(self._winners()):
+            width = len(list(run))
+            bars.append(_bar(kind, x, width) if kind else "")
+            x += width
+        edge = 0.0
+        for cell in cells[:-1]:
+            edge += _extent(cell)[1] / total * COLUMNS
+            bars.append(f'<path class="nbd-edge" d="M{edge:.1f} 0v20"/>')
+        label = ", ".join(f"{kind} {duration(self.sums[kind])}" for kind in self.kinds)
+        return (
+            f'<svg role="img" viewBox="0 0 {COLUMNS} 20" preserveAspectRatio="none">'
+            f"<title>{label}</title>{''.join(bars)}</svg>"
+        )
+
+    def _winners(self) -> Iterator[Kind | None]:
+        # What a slice cannot show is carried to the next, so a fast loop keeps its proportions.
+        owed: dict[Kind, float] = defaultdict(float)
+        for parts in self._slices:
+            for kind, share in parts.items():
+                owed[kind] += share
+            winner = max(parts, key=owed.__getitem__, default=None)
+            if winner:
+                owed[winner] -= sum(parts.values())
+            yield winner
+
+
+def _bar(kind: Kind, x: int, width: int) -> str:
+    """Kinds differ in height as well as in colour."""
+    height = {"compute": 12, "waiting": 4, "transfer": 20, "unrecorded": 1}[kind]
+    y = 10 - height / 2
+    return f'<rect class="nbd-{kind}" x="{x}" y="{y}" width="{width}" height="{height}"/>'
+
+
+def _ruler(cells: Sequence[CellResult], total: float) -> str:
+    marks = []
+    for cell in cells:
+        length = _extent(cell)[1]
+        words = f"<b>{cell.number}</b> {duration(length) if length / total > 0.15 else ''}"
+        marks.append(
+            f'<small style="width:{length / total:.3%}" title="cell {cell.number},'
+            f' {duration(length)}\n{escape(cell.code[:300])}">{words * (length / total > 0.025)}'
+            "</small>"
+        )
+    return "".join(marks)
+
+
+def _extent(cell: CellResult) -> tuple[float, float]:
+    """When its first rank began, and how long it was until its last had ended."""
+    runs = [(r.started, r.started + r.seconds) for r in cell.ranks if r.started is not None]
+    start = min((start for start, _ in runs), default=0.0)
+    return start, max((end for _, end in runs), default=0.0) - start
+
+
+def _straggler(
+    cells: Sequence[CellResult], machines: dict[int, str], total: float
+) -> tuple[int | None, str]:
+    caused = sorted(delays(cells).items(), key=lambda item: -item[1])
+    if not caused:
+        return None, ""
+    (rank, most), runner_up = caused[0], caused[1][1] if len(caused) > 1 else 0.0
+    # Some rank is always last. It is named only if it costs real time, and clearly the most.
+    if most < max(0.05 * total, 1.5 * runner_up, 0.01):
+        return None, "No rank stands out as a straggler."
+    return (
+        rank,
+        f"The straggler is rank {rank} ({machines[rank]}): others waited {duration(most)} for it.",
+    )
