@@ -41,7 +41,7 @@ class Row:
     trouble: str = ""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class Arrow:
     source: int
     target: int
@@ -114,7 +114,7 @@ def _round(step: Round) -> Figure:
     failed = any(call.failure for call in calls)
     title = f"send and recv: {count(len(step.transfers), 'message')}"
     if len(arrows) == len(step.transfers) <= 4:
-        title = "send and recv: " + ", ".join(f"{a.source} to {a.target}" for a in arrows)
+        title = "send and recv: " + ", ".join(f"{a.source} to {a.target}" for a in sorted(arrows))
     return Figure(
         title + " (not delivered)" * failed, _place(calls), tuple(rows), arrows, failed=failed
     )

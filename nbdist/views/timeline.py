@@ -177,7 +177,7 @@ def _ruler(cells: Sequence[CellResult], total: float) -> str:
     marks = []
     for cell in cells:
         length = _extent(cell)[1]
-        words = f"<b>{cell.number}</b> {duration(length) if length / total > 0.15 else ''}"
+        words = f"<b>{cell.number}</b>" + f" ({duration(length)})" * (length / total > 0.15)
         marks.append(
             f'<small style="width:{length / total:.3%}" title="cell {cell.number},'
             f' {duration(length)}\n{escape(cell.code[:300])}">{words * (length / total > 0.025)}'

@@ -21,7 +21,7 @@ RANKS = 16
 VALUES = 6000
 """Steps are left out sooner than this many values would be drawn in one cell."""
 
-_ROW, _CELL, _TOP, _LABEL, _GULF, _CHAR = 46, 26, 20, 62, 132, 7.3
+_ROW, _CELL, _TOP, _LABEL, _GULF, _CHAR = 46, 26, 20, 72, 132, 7.3
 
 
 def draw(result: CellResult) -> tuple[str, str]:
@@ -110,7 +110,7 @@ def _stepper(figures: dict[str, Figure]) -> str:
 
 
 def _slide(label: str, fig: Figure) -> str:
-    hints = ["The small number in a box is the rank that its value came from."]
+    hints = [] if fig.failed else ["A box's corner names the rank that its value came from."]
     if fig.schematic:
         hints.append("Values are recorded; the arrows are schematic, not the engine's route.")
     if len(fig.rows) > RANKS:
@@ -131,10 +131,12 @@ def _svg(fig: Figure, description: str) -> str:
     )
     cell = round(max(28, longest * _CHAR + 14))
     left = _LABEL + max(48, *(_span(row.before, cell, _types(row.before)) for row in rows))
-    right = left + _GULF
+    right = left + (_GULF if fig.arrows else 12)
     tops = {row.rank: _TOP + index * _ROW for index, row in enumerate(rows)}
+    heading = "before" if fig.schematic else "given" if fig.failed else "sent"
+    heading *= any(row.before for row in rows)
     parts = [
-        _label(left, 11, "before" if fig.schematic or not fig.arrows else "sent", "nbd-end"),
+        _label(left, 11, heading, "nbd-end"),
         _label(right, 11, "" if fig.failed else "after" if fig.schematic else "received"),
         _arrows(fig, tops, left + 6, right - 6),
     ]
@@ -160,7 +162,8 @@ def _svg(fig: Figure, description: str) -> str:
     height = _TOP + len(rows) * _ROW
     return (
         f'<svg role="img" aria-label="{escape(description)}" viewBox="0 0 {width} {height}"'
-        f' style="max-width:{width}px;min-width:{width * 0.72:.0f}px">{"".join(parts)}</svg>'
+        f' style="max-width:{width * 1.15:.0f}px;min-width:{width * 0.75:.0f}px">'
+        f"{''.join(parts)}</svg>"
     )
 
 

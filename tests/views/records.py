@@ -1,0 +1,103 @@
+"""Hand-made results and statuses to draw, for fleets larger or stranger than a test can start."""
+
+from nbdist.coordinator.records import (
+    CellResult,
+    Invitation,
+    LinkStatus,
+    MachineStatus,
+    RankResult,
+    RankStatus,
+    Status,
+)
+from nbdist.wire.group import Build, Call, Place, Values
+from nbdist.wire.machines import GpuUsage, Usage
+
+TRAP = "\"' onfocus=alert(1) ><blink>"
+"""Text that would add a tag or an attribute to a page that did not escape it."""
+
+MACHINES = ("macbook", "WINBOX-1", "WINBOX-2", "lab-server")
+INVITATION = Invitation(
+    "192.168.1.20",
+    ("10.8.0.3",),
+    12355,
+    "482 913",
+    "python -m nbdist.worker --host 192.168.1.20",
+    2,
+)
+
+
+def printed(text, name="stdout"):
+    return {"output_type": "stream", "name": name, "text": text}
+
+
+def shown(data, **more):
+    return {"output_type": "display_data", "data": data, "metadata": {}, **more}
+
+
+def rank(number, *outputs, state="done", **more):
+    facts = {"machine": MACHINES[number % 4], "device": "cpu", "seconds": 0.012, **more}
+    return RankResult(number, state=state, outputs=outputs, **facts)
+
+
+def cell(*ranks, done=True, number=1, **more):
+    return CellResult(number, "work()", ranks, done, **more)
+
+
+def values(*numbers, shape=None):
+    return Values(shape or (len(numbers),), "float32", "cpu", tuple(map(str, numbers)))
+
+
+def call(op, size, number=0, at=0.0, wait=0.0, move=0.001, **more):
+    facts = {"sent": 8, "received": 8, "met": at + wait, "place": Place(1, 2, f"dist.{op}(t)")}
+    members = tuple(range(size))
+    return Call(op, "0", members, number, issued=at, ended=at + wait + move, **(facts | more))
+
+
+def traced(calls_by_rank, **more):
+    ranks = (rank(r, calls=tuple(calls), started=0.0) for r, calls in enumerate(calls_by_rank))
+    return cell(*ranks, traced=True, **more)
+
+
+def ring(size, laps):
+    """Each rank passes a value to its right, by isend and then recv."""
+
+    def calls(r):
+        left, right = (r - 1) % size, (r + 1) % size
+        for lap in range(laps):
+            gives, gets = values((r - lap) % size), values((left - lap) % size)
+            yield call("send", size, lap, lap, peer=right, before=(gives,), received=0)
+            yield call("recv", size, lap, lap + 0.1, peer=left, after=(gets,), sent=0)
+
+    return traced([calls(r) for r in range(size)])
+
+
+def status(size, **more):
+    names = MACHINES[:size]
+    gpu = GpuUsage(0, "RTX 4070", 87.0, 9 << 30, 12 << 30)
+    machines = tuple(
+        MachineStatus(
+            name,
+            index == 0,
+            f"192.168.1.{20 + index}",
+            "here",
+            Build("Windows", "3.11.9", "2.7.1", "12.8", False, True, False)
+            if index
+            else Build("macOS", "3.12.4", "2.8.0", None, False, True, False),
+            0.0031,
+            Usage(23.0, 6 << 30, 16 << 30, (gpu,) if index else ()),
+        )
+        for index, name in enumerate(names)
+    )
+    homes = [names[r * len(names) // size] for r in range(size)]
+    ranks = tuple(
+        RankStatus(r, home, *(("cpu", "") if home == names[0] else ("cuda:0", "RTX 4070")), "idle")
+        for r, home in enumerate(homes)
+    )
+    links = tuple(
+        LinkStatus((a, b), (a, b) != (1, 2), 0.001 * (a + b))
+        for a in range(size)
+        for b in range(a + 1, size)
+    )
+    facts = {"phase": "ready", "machines": machines, "ranks": ranks, "links": links}
+    why = "The engine is zmq, because Gloo does not work between macOS and Windows."
+    return Status(**(facts | {"engine": "zmq", "why": why} | more))

@@ -1,0 +1,108 @@
+"""The views in a real kernel, run the way nbclient runs a notebook."""
+
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+from nbconvert import HTMLExporter
+
+from nbdist.views.outputs import WIDGET_MIME
+from nbdist.views.panel import KEPT
+
+CELLS = {
+    "imports": """
+import gc, sys, threading, comm
+from nbdist.views import panel, status as fleet, timeline, progress
+from tests.views.records import *
+def running(text): return cell(rank(0, printed(text), state="running"), done=False)
+def ended(text): return cell(rank(0, printed(text)))
+print("torch" in sys.modules)
+""",
+    "quick": "p = panel.Panel(); p.update(running('')); p.update(ended('quick'))",
+    "unfinished": """
+panel.QUICK = 0
+p = panel.Panel()
+for text in ("", "early", "latest"): p.update(running(text))
+""",
+    "background": "p = panel.Panel(); p.update(running(''))",
+    "meanwhile": """
+thread = threading.Thread(target=lambda: (p.update(running("half")), p.update(ended("whole"))))
+thread.start(); thread.join()
+""",
+    "invitation": """
+view = fleet.StatusView()
+view.update(status(2, phase="joining", invitation=INVITATION))
+view.update(status(2))
+""",
+    "trace": "panel.Panel().update(ring(2, 2))",
+    "growth": f"""
+def held(cells):
+    for _ in range(cells):
+        p = panel.Panel()
+        for result in (running(""), running("x"), ended("x")): p.update(result)
+    gc.collect()
+    views = sum(type(o).__module__.startswith(("nbdist", "ipywidgets")) for o in gc.get_objects()
+                if isinstance(type(o).__module__, str))
+    return len(comm.get_comm_manager().comms), views
+print(held({KEPT}) == held({KEPT}))
+""",
+}
+
+
+@pytest.fixture(scope="module")
+def notebook():
+    cells = [nbformat.v4.new_code_cell(source, id=name) for name, source in CELLS.items()]
+    notebook = nbformat.v4.new_notebook(cells=cells)
+    return NotebookClient(notebook, timeout=120).execute(cwd=Path(__file__).parents[2])
+
+
+def outputs(notebook, name):
+    return next(cell.outputs for cell in notebook.cells if cell.id == name)
+
+
+def widgets(notebook):
+    return notebook.metadata.widgets["application/vnd.jupyter.widget-state+json"].state
+
+
+def test_the_views_do_not_import_torch(notebook):
+    assert outputs(notebook, "imports")[0].text == "False\n"
+
+
+def test_one_output_carries_text_html_and_a_widget_whose_state_is_saved(notebook):
+    (output,) = outputs(notebook, "quick")
+    assert output.data["text/plain"] == "[rank 0] macbook, cpu: done (12 ms)\nquick"
+    widget = widgets(notebook)[output.data[WIDGET_MIME]["model_id"]]
+    assert widget["state"]["value"] == output.data["text/html"]
+
+
+def test_a_running_cell_is_a_widget_that_has_its_latest_output(notebook):
+    def html(model_id):
+        state = widgets(notebook)[model_id.removeprefix("IPY_MODEL_")]["state"]
+        return state.get("value", "") + "".join(map(html, state.get("children", ())))
+
+    (output,) = outputs(notebook, "unfinished")
+    assert "latest" in html(output.data[WIDGET_MIME]["model_id"])
+
+
+def test_a_background_cells_output_stays_under_its_own_cell(notebook):
+    (output,) = outputs(notebook, "background")
+    assert output.data["text/plain"].endswith("done (12 ms)\nwhole")
+    assert outputs(notebook, "meanwhile") == []
+
+
+def test_a_saved_notebook_holds_no_code(notebook):
+    assert outputs(notebook, "invitation")[0].data["text/plain"].startswith("Ready")
+    assert "482 913" not in nbformat.writes(notebook)
+
+
+def test_ended_cells_leave_no_comms_or_objects_behind(notebook):
+    assert outputs(notebook, "growth")[-1].text == "True\n"
+
+
+def test_nbconvert_shows_the_results_without_widget_state(notebook):
+    bare = nbformat.v4.new_notebook(cells=notebook.cells)
+    page, _ = HTMLExporter(exclude_input=True).from_notebook_node(bare)
+    assert "quick</pre>" in page
+    assert "send and recv: 0 to 1, 1 to 0" in page
+    assert "<svg" in page
