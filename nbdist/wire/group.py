@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from msgspec import field
+
 from nbdist.wire.message import Message, Record
 
 Engine = Literal["gloo", "zmq", "nccl"]
@@ -48,6 +50,28 @@ class Place(Record, frozen=True):
     source: str
 
 
+class Wait(Record, frozen=True):
+    """One call that a rank is blocked in."""
+
+    kind: Literal["collective", "send", "recv", "store"]
+    op: str
+    group: str
+    members: tuple[int, ...]
+    """Empty for the whole fleet, so that a snapshot does not grow with it."""
+    place: Place | None
+    number: int = 0
+    """Which of the group's collectives this is, from 0."""
+    absent: tuple[int, ...] = ()
+    """Some members not yet heard to have come to it. For display: news may be in flight."""
+    peer: int | None = None
+    """The destination, the source (None for any), or the store's host."""
+    tag: int = 0
+    matched: bool = False
+    """Whether the other side is known to have come, so that only data has yet to move."""
+    timed: bool = False
+    """Whether the caller gave a short timeout, and so means to go on by itself."""
+
+
 class Snapshot(Record, frozen=True):
     """What a rank has issued and what it is blocked in.
 
@@ -57,6 +81,16 @@ class Snapshot(Record, frozen=True):
     epoch: int
     threads: bool
     """Whether a thread that a cell started is alive, and so may yet answer a wait."""
+    waits: tuple[Wait, ...] = ()
+    """The rank may go on when any of these ends. Empty if it is not blocked."""
+    issued: dict[str, int] = field(default_factory=dict)
+    """How many collectives it has issued in this epoch, by group."""
+    told: dict[int, int] = field(default_factory=dict)
+    heard: dict[int, int] = field(default_factory=dict)
+    """Messages about sends, recvs and the store, to and from each peer. Where one rank's `told`
+    is the other's `heard`, none is in flight."""
+    serial: int = 0
+    """Counts the waits that it has entered."""
 
 
 class Values(Record, frozen=True):

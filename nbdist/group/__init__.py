@@ -1,0 +1,1 @@
+"""torch.distributed behind one guard. Importing this package alone does not import torch."""

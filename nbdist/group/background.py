@@ -1,0 +1,54 @@
+"""Threads for work that would block the pump."""
+
+import threading
+import time
+from collections.abc import Callable, Generator
+from concurrent.futures import Future
+from typing import TypeVar
+
+from nbdist.group.operation import Steps
+from nbdist.group.staging import Stage
+
+T = TypeVar("T")
+
+_NAME = "nbdist-aside"
+
+
+def start(task: Callable[[], object]) -> None:
+    # Not a pool: a task that hangs inside Gloo must hold up neither the next one nor the exit.
+    threading.Thread(target=task, name=_NAME, daemon=True).start()
+
+
+def join(seconds: float) -> None:
+    """Let tasks finish. One that returns from torch while Python exits aborts the process."""
+    deadline = time.monotonic() + seconds
+    for thread in threading.enumerate():
+        if thread.name == _NAME:
+            thread.join(max(0, deadline - time.monotonic()))
+
+
+def aside(task: Callable[[], T], wake: Callable[[], None]) -> Generator[None, None, T]:
+    """Run `task` on a thread, as a step of a call that `wake` resumes."""
+    outcome = Future[T]()
+
+    def run() -> None:
+        try:
+            outcome.set_result(task())
+        except Exception as error:
+            outcome.set_exception(error)
+        wake()
+
+    start(run)
+    while not outcome.done():
+        yield
+    return outcome.result()
+
+
+def copying(stage: Stage, copy: Callable[[], None], wake: Callable[[], None]) -> Steps:
+    """Load or unload a stage, on the thread that its devices call for."""
+    if stage.on_caller:
+        return
+    if stage.slow:
+        yield from aside(copy, wake)
+    else:
+        copy()

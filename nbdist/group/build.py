@@ -1,0 +1,37 @@
+"""What this Python and torch can do, found by looking rather than from version numbers."""
+
+import platform
+import sys
+
+import torch
+import torch.distributed as dist
+
+from nbdist.errors import FleetError
+from nbdist.system.network import LOOPBACK
+from nbdist.wire.group import Build, System
+
+_SYSTEMS: dict[str, System] = {"win32": "Windows", "darwin": "macOS"}
+
+
+def probe() -> Build:
+    """Connects to nothing and resolves no name, so it cannot hang."""
+    if not dist.is_available():
+        raise FleetError(
+            f"This build of torch {torch.__version__} has no torch.distributed. "
+            "Install an official wheel."
+        )
+    from nbdist.group import internals
+
+    try:
+        gloo = dist.is_gloo_available() and internals.gloo_device(LOOPBACK) is not None
+    except RuntimeError:
+        gloo = False
+    return Build(
+        system=_SYSTEMS.get(sys.platform, "Linux"),
+        python=platform.python_version(),
+        torch=str(torch.__version__),
+        cuda=torch.version.cuda,
+        libuv=internals.has_libuv(),
+        gloo=gloo,
+        nccl=dist.is_nccl_available(),
+    )

@@ -1,0 +1,1 @@
+"""What moves a collective's bytes: our own algorithms over the links, Gloo, or NCCL."""

@@ -1,0 +1,25 @@
+"""The nccl engine: torch's own group, unguarded. Only its store and its interface are ours."""
+
+import os
+from collections import Counter
+
+import torch.distributed as dist
+
+from nbdist.group import internals
+from nbdist.system import network
+
+
+class Nccl:
+    def __init__(self) -> None:
+        self._store: dist.Store | None = None
+        self._inits = Counter[int]()
+
+    def init(self, epoch: int, store: dist.Store, rank: int, addresses: tuple[str, ...]) -> None:
+        """Make torch's default group. NCCL connects during its first collective."""
+        names = {interface.address: interface.name for interface in network.interfaces()}
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "=" + names.get(addresses[rank], "lo"))
+        self._store = store  # C++ does not keep a Python store alive.
+        # After destroy_process_group, torch uses the same keys again.
+        self._inits[epoch] += 1
+        fresh = dist.PrefixStore(str(self._inits[epoch]), store)
+        internals.init_default_group("nccl", fresh, rank, len(addresses))

@@ -1,0 +1,236 @@
+"""Every use of torch's private API, and every change that we make to torch at run time.
+
+Run on Linux torch 2.13, and under Wine on Windows torch 2.4.1, 2.7.1 and 2.8.0.
+"""
+
+import inspect
+import mmap
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import cache, wraps
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+c10d: Any = dist.distributed_c10d
+_C: Any = torch._C
+_Gloo: Any = getattr(c10d, "ProcessGroupGloo", None)
+_init_process_group = dist.init_process_group
+plain_future_wait: Callable[[Any], Any] = _C.Future.wait
+
+_NO_TIMEOUT = timedelta(days=7)
+"""Gloo counts milliseconds in 32 bits, and has no value for never."""
+
+
+def has_libuv() -> bool:
+    """Whether TCPStore was built with libuv, read from the library, as trying may look up names."""
+    folder = Path(torch.__file__).parent / "lib"
+    for name in "torch_cpu.dll", "libtorch_cpu.dylib", "libtorch_cpu.so":
+        with (
+            suppress(OSError),
+            open(folder / name, "rb") as file,
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as library,
+        ):
+            return library.find(b"LibUVStoreDaemon") >= 0
+    return sys.platform == "linux"
+
+
+def gloo_device(address: str) -> Any:
+    return _Gloo.create_device(hostname=address)
+
+
+def pinned_gloo(store: dist.Store, rank: int, size: int, address: str) -> Any:
+    """A connected Gloo that listens on and advertises `address`, not the host's name."""
+    options = _Gloo._Options()
+    options._devices = [gloo_device(address)]
+    options._timeout = _NO_TIMEOUT
+    options._threads = 1
+    return _Gloo(store, rank, size, options)
+
+
+def cut_off(gloo: Any, peers: Sequence[int]) -> None:
+    """Close Gloo's connections, which it does, with the tcp transport, when a recv times out."""
+    for peer in peers:
+        with suppress(RuntimeError):
+            gloo.recv([torch.empty(1, device="cpu")], peer, 0).wait(timedelta(milliseconds=1))
+
+
+def reduce_op(options: Any) -> tuple[str, float | None]:
+    """The name of a call's reduce op, and the factor of a PREMUL_SUM."""
+    op = options.reduceOp
+    name = _op_name(op.op)
+    return name, float(op.__getstate__()[1]) if name == "PREMUL_SUM" else None
+
+
+@cache
+def _op_name(kind: Any) -> str:
+    return str(kind.name)
+
+
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def after_backward(callback: Callable[[], object]) -> None:
+    """Call back when the running backward pass ends, before DDP waits for its gradients."""
+    if _C._current_autograd_node() is None:
+        callback()  # It is ending now, and DDP will wait before another callback can run.
+    else:
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def default_group() -> Any:
+    return c10d._world.default_pg
+
+
+def init_default_group(backend: str, store: dist.Store, rank: int, size: int) -> None:
+    hook = sys.excepthook
+    _init_process_group(backend, store=store, rank=rank, world_size=size)
+    sys.excepthook = hook  # torch wraps it anew each time.
+
+
+def abort_nccl() -> None:
+    """Free whatever is blocked in torch's own NCCL groups. Safe on any thread."""
+    for group in list(c10d._world.pg_map):
+        with suppress(RuntimeError, AttributeError):
+            backend = group._get_backend(torch.device("cuda"))
+            (getattr(backend, "abort", None) or backend._shutdown)()
+
+
+def count_nccl_calls() -> int:
+    return sum(1 + group._get_sequence_number_for_group() for group in c10d._world.pg_map)
+
+
+def reset_ddp(model: Any) -> None:
+    """Put DDP back to before its first step: a fault may have left ranks at different points."""
+    if not hasattr(model, "reducer"):
+        return
+    model.reducer._reset_state()
+    model._has_rebuilt_buckets = False
+    model.require_forward_param_sync = True
+    if model.static_graph:
+        model._static_graph_delay_allreduce_enqueued = False
+
+
+class Patches:
+    """Routes torch's own entry points to a member, until `undo`."""
+
+    def __init__(self) -> None:
+        self._undo: list[tuple[Any, str, Any]] = []
+        self.ddp_models = weakref.WeakSet[Any]()
+
+    def undo(self) -> None:
+        while self._undo:
+            setattr(*self._undo.pop())
+
+    def route_init(self, join: Callable[[str | None, int, int], bool]) -> None:
+        """init_process_group calls `join(backend, rank, size)`, then torch's if that declines."""
+        parameters = inspect.signature(_init_process_group)
+
+        @wraps(_init_process_group)
+        def init_process_group(*args: Any, **kwargs: Any) -> None:
+            given = parameters.bind(*args, **kwargs).arguments
+            if not join(given.get("backend"), given.get("rank", -1), given.get("world_size", -1)):
+                _init_process_group(*args, **kwargs)
+
+        self._set(dist, "init_process_group", init_process_group)
+        self._set(c10d, "init_process_group", init_process_group)
+
+    def route_groups(
+        self, takes: Callable[[], bool], make: Callable[[tuple[int, ...]], dist.ProcessGroup]
+    ) -> None:
+        """While `takes()`, each group that torch would build is `make(ranks)`; () is the world."""
+        helper = c10d._new_process_group_helper
+
+        def new_group(size: int, rank: int, ranks: Any, backend: Any, *args: Any, **kw: Any) -> Any:
+            if backend == "fake" or not takes():
+                return helper(size, rank, ranks, backend, *args, **kw)
+            if size == 0:
+                return dist.GroupMember.NON_GROUP_MEMBER, None
+            kw["device_id"] = None
+            with _gloo_replaced(lambda: make(tuple(map(int, ranks)))):
+                return helper(size, rank, ranks, dist.Backend("gloo"), *args, **kw)
+
+        self._set(c10d, "_new_process_group_helper", new_group)
+
+    def route_future_waits(self, before: Callable[[Any], None]) -> None:
+        """Call `before(future)` ahead of each wait on a torch future, which is deaf to Ctrl+C."""
+
+        def wait(future: Any) -> Any:
+            before(future)
+            return plain_future_wait(future)
+
+        self._set(_C.Future, "wait", wait)
+
+    def track_ddp(self) -> None:
+        helper = DistributedDataParallel._ddp_init_helper
+
+        @wraps(helper)
+        def tracked(model: Any, *args: Any, **kwargs: Any) -> Any:
+            self.ddp_models.add(model)
+            return helper(model, *args, **kwargs)  # type: ignore[no-untyped-call]
+
+        self._set(DistributedDataParallel, "_ddp_init_helper", tracked)
+
+    def _set(self, owner: Any, name: str, value: Any) -> None:
+        self._undo.append((owner, name, vars(owner)[name]))
+        setattr(owner, name, value)
+
+
+@contextmanager
+def _gloo_replaced(make: Callable[[], dist.ProcessGroup]) -> Iterator[None]:
+    """torch adopts a "Gloo backend" that is a whole ProcessGroup as the group itself."""
+
+    class Factory(type):
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return make()
+
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, dist.ProcessGroup)
+
+    c10d.ProcessGroupGloo = Factory("ProcessGroupGloo", (), {})
+    try:
+        yield
+    finally:
+        c10d.ProcessGroupGloo = _Gloo
+
+
+class PythonGroup(dist.ProcessGroup):
+    """What torch asks of a ProcessGroup that has no backend of its own."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg,arg-type]
+        self._name = self._description = ""
+        self._options = SimpleNamespace()
+
+    def getBackendName(self) -> str:
+        # Told "gloo", DDP would look for a Gloo backend behind the group.
+        return "nbdist"
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    name = _get_backend_name = getBackendName
+    _set_group_name, _set_group_desc = setGroupName, setGroupDesc
+    group_name, group_desc = property(getGroupName), property(getGroupDesc)
+    options = property(lambda self: self._options)
+    _device_types = property(lambda _: [torch.device("cpu")])
+
+    def _set_sequence_number_for_group(self) -> None:
+        """The guard numbers its calls itself."""

@@ -1,0 +1,1 @@
+"""Encrypted, resumable links between ranks. Nothing here knows of torch or of collectives."""

@@ -1,0 +1,147 @@
+"""Runs the links, and all that hangs on them, on one thread at a time.
+
+That is usually the pump's own thread. A caller that is about to block takes the turn itself for
+a few milliseconds, which spares a small collective two hand-offs between threads.
+"""
+
+import _signal  # type: ignore[import-not-found]  # signal's wrappers cost 10 µs a call.
+import selectors
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol
+
+from nbdist.group.links.mesh import Mesh
+
+_DRIVE = 0.01
+_NAP = 0.004
+_FLUSH = 2.0
+
+
+class Awaited(Protocol):
+    done: bool
+
+
+class Pump:
+    def __init__(self, mesh: Mesh, failed: Callable[[Exception], None]) -> None:
+        self._mesh, self._failed = mesh, failed
+        self._turn = threading.Lock()
+        self._posted = deque[Callable[[], object]]()
+        self._bell, self._ringer = socket.socketpair()
+        self._bell.setblocking(False)
+        self._ringer.setblocking(False)
+        self._anything, self._bell_only = selectors.DefaultSelector(), selectors.DefaultSelector()
+        self._anything.register(mesh.descriptor, selectors.EVENT_READ, False)
+        self._anything.register(self._bell, selectors.EVENT_READ, True)
+        self._bell_only.register(self._bell, selectors.EVENT_READ, True)
+        self._asleep = self._driven = self._closed = False
+        self._thread = threading.Thread(target=self._run, name="nbdist-links", daemon=True)
+        self._thread.start()
+
+    @property
+    def idle(self) -> bool:
+        """Whether all that was posted has been started."""
+        return not self._posted
+
+    def post(self, task: Callable[[], object], *, hurry: bool = True) -> None:
+        """Have `task` run in a turn, after those posted before it. Safe on any thread.
+
+        Without `hurry`, it may be left some milliseconds for a caller of `drive` to pick up.
+        """
+        self._posted.append(task)
+        if hurry or self._asleep:
+            self._ring()
+
+    def drive(self, awaited: Awaited) -> None:
+        """Run the links on this thread until `awaited` is done, but only for a moment."""
+        self._driven = True
+        # A KeyboardInterrupt in the middle of a turn would leave a link in pieces, so it is
+        # held back until the turn is over.
+        held: list[tuple[object, ...]] = []
+        on_main = threading.current_thread() is threading.main_thread()
+        handler = _signal.getsignal(_signal.SIGINT) if on_main else None
+        if callable(handler):
+            _signal.signal(_signal.SIGINT, lambda *arguments: held.append(arguments))
+        try:
+            if self._turn.acquire(timeout=_NAP):
+                try:
+                    self._drive(awaited)
+                finally:
+                    self._turn.release()
+            if self._asleep or not awaited.done:
+                self._driven = awaited.done
+                self._ring()
+        finally:
+            if callable(handler):
+                _signal.signal(_signal.SIGINT, handler)
+                if held:
+                    handler(*held[0])
+
+    def close(self) -> None:
+        """Give the last messages a moment to arrive, then end the links."""
+        self._closed = True
+        self._ring()
+        self._thread.join()
+        with self._turn:
+            deadline = time.monotonic() + _FLUSH
+            self._step()
+            self._mesh.settle()
+            while (now := time.monotonic()) < deadline and not self._mesh.flushed:
+                if not self._step():
+                    self._sleep(self._anything, min(deadline - now, 0.05))
+            for resource in self._anything, self._bell_only, self._bell, self._ringer, self._mesh:
+                resource.close()
+
+    def _drive(self, awaited: Awaited) -> None:
+        deadline = time.monotonic() + _DRIVE
+        while not awaited.done and not self._closed and (left := deadline - time.monotonic()) > 0:
+            if not self._step() and not awaited.done:
+                self._sleep(self._anything, left)
+
+    def _run(self) -> None:
+        while not self._closed:
+            if self._driven:
+                # While callers take the turns, watching the socket would only wake this thread
+                # to compete with them.
+                self._driven = False
+                if not self._bell_only.select(_NAP) and self._driven:
+                    continue
+            with self._turn:
+                self._silence()
+                while self._step() and not self._closed:
+                    pass
+                due = self._mesh.due
+                self._asleep = not self._driven
+            if self._asleep and not self._posted and not self._closed:
+                self._anything.select(None if due is None else due - time.monotonic())
+            self._asleep = False
+
+    def _step(self) -> bool:
+        """Do one thing. False if there was nothing to do."""
+        try:
+            if self._posted:
+                self._posted.popleft()()
+                return True
+            due = self._mesh.due
+            if due is not None and (now := time.monotonic()) >= due:
+                self._mesh.tick(now)
+            return self._mesh.receive()
+        except Exception as error:
+            self._failed(error)
+            return True
+
+    def _sleep(self, selector: selectors.BaseSelector, seconds: float) -> None:
+        for key, _ in selector.select(seconds):
+            if key.data:
+                self._silence()
+
+    def _ring(self) -> None:
+        with suppress(OSError):  # Full, so it rings already; or closed.
+            self._ringer.send(b"\0")
+
+    def _silence(self) -> None:
+        with suppress(BlockingIOError):
+            self._bell.recv(4096)

@@ -1,0 +1,234 @@
+"""One process's place in the group: obeys the coordinator, and gives torch its default group."""
+
+import atexit
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+
+from nbdist.errors import FleetError
+from nbdist.group import background, internals, messages, snapshots
+from nbdist.group.default import DefaultGroup
+from nbdist.group.epoch import Epoch, Surroundings
+from nbdist.group.errors import GroupError
+from nbdist.group.links.mesh import Mesh
+from nbdist.group.links.pump import Pump
+from nbdist.group.recording import CellOf, Ended, Recorder
+from nbdist.group.session import Session
+from nbdist.group.table import Table
+from nbdist.wire.group import (
+    Abort,
+    Broken,
+    Card,
+    Connect,
+    Form,
+    Formed,
+    FromMember,
+    Linked,
+    Measure,
+    Relay,
+    Snapshot,
+    Survey,
+    Surveyed,
+    ToMember,
+    Waiting,
+)
+from nbdist.wire.message import Bytes
+
+__all__ = ["Ended", "Member"]
+
+_REBUILT = "The group was rebuilt while this call was on its way."
+
+log = logging.getLogger(__name__)
+
+
+class Member:
+    """One per process. `send` must be thread-safe, ordered and reliable, and must not block.
+
+    `cell_of` gives the number of the cell that a code object's file holds, or None.
+    """
+
+    def __init__(
+        self,
+        *,
+        listen: str,
+        ports: range | None,
+        send: Callable[[FromMember, Bytes], None],
+        cell_of: CellOf,
+    ) -> None:
+        self._send, self._cell_of = send, cell_of
+        self._rank, self._round = 0, 0
+        self._machines: tuple[str, ...] = ()
+        self._epoch: Epoch | None = None
+        self._newest, self._reason = -1, _REBUILT
+        self._early: list[tuple[int, messages.AnyNote, memoryview]] = []
+        self._reported: Snapshot | None = None
+        self._nccl_calls = 0
+        self._closed = False
+        self._changed = threading.Condition()
+        self._mesh = Mesh(listen, ports, self._deliver, self._relay)
+        self._pump = Pump(self._mesh, self._failed)
+        self._around = Surroundings(self._mesh.send, self._pump.post, self._broken, Table())
+        self._session = Session(self._pump, self._report, Recorder(cell_of, False))
+        self._default = DefaultGroup(self._session)
+        atexit.register(self.close)
+
+    @property
+    def card(self) -> Card:
+        return self._mesh.card
+
+    def relisten(self, listen: str, ports: range | None) -> None:
+        """Listen elsewhere, under the same key. A Connect with the new card must follow."""
+        moved = Future[None]()
+
+        def move() -> None:
+            try:
+                self._mesh.listen(listen, ports)
+            except Exception as error:
+                moved.set_exception(error)
+            else:
+                moved.set_result(None)
+
+        self._pump.post(move)
+        moved.result()
+
+    def handle(self, message: ToMember, blob: Bytes = b"") -> None:
+        """Take a message from the coordinator. Safe on any thread, and returns at once."""
+        if isinstance(message, Connect) and all(c.key != self.card.key for c in message.cards):
+            raise FleetError("This rank was asked to join a group that does not list it.")
+        self._pump.post(partial(self._obey, message, bytes(blob)))
+
+    def begin(self, job: int, epoch: int, trace: bool) -> None:
+        """Call on the main thread before each job, whose calls then belong to `epoch` alone."""
+        session = self._session
+        session.recorder, session.epoch = Recorder(self._cell_of, trace), None
+        while self._newest < epoch:
+            with self._changed:
+                self._changed.wait_for(lambda: self._newest >= epoch, 0.05)
+        with self._changed:
+            current, session.refusal = self._epoch, self._reason
+        if current is not None:
+            session.epoch = current if current.number == epoch else None
+            self._default.ensure(current)
+            if not self._default.guarded:
+                self._nccl_calls = internals.count_nccl_calls()
+
+    def end(self) -> Ended:
+        """Call on the main thread after each job."""
+        recorder = self._session.recorder
+        if recorder.used:
+            self._session.flush()
+        elif self._epoch is not None and self._epoch.engine == "nccl":
+            recorder.used = internals.count_nccl_calls() != self._nccl_calls
+        return recorder.end()
+
+    def explain(self, exception: BaseException) -> str | None:
+        """The text of the GroupError behind an exception, even if C++ or a library wrapped it."""
+        seen: list[BaseException] = []
+        cause: BaseException | None = exception
+        while cause is not None and cause not in seen:
+            if isinstance(cause, GroupError):
+                return str(cause)
+            if isinstance(cause, RuntimeError):
+                known = [text for text in list(self._session.raised) if text in str(cause)]
+                if known:
+                    return max(known, key=len)
+            seen.append(cause)
+            cause = cause.__cause__
+        return None
+
+    def close(self) -> None:
+        """Fail what is on its way, and give torch back as it was. Also runs at exit."""
+        if self._closed or self._session.forked:
+            return
+        self._closed = True
+        atexit.unregister(self.close)
+        self._default.close()
+        self._pump.post(partial(self._end_epoch, "This rank has left the group."))
+        self._pump.close()
+        self._session.waits.deliveries.close()
+        background.join(1.0)
+
+    # The rest runs in the pump's turns.
+
+    def _obey(self, message: ToMember, blob: bytes) -> None:
+        match message:
+            case Relay():
+                self._mesh.relayed(message.source, blob)
+            case Connect():
+                self._connect(message)
+            case Measure():
+                self._measure()
+            case Form() if message.epoch >= self._newest:
+                self._form(message)
+            case Abort() if not self._epoch or message.epoch > self._epoch.number:
+                self._end_epoch(message.reason)
+                self._advance(max(message.epoch, self._newest), self._epoch, message.reason)
+            case Survey():
+                self._send(Surveyed(message.round, self._snapshot()), b"")
+
+    def _connect(self, connect: Connect) -> None:
+        self._rank = [card.key for card in connect.cards].index(self.card.key)
+        self._round, self._machines = connect.round, connect.machines
+        self._mesh.connect(connect.cards, connect.machines)
+        self._measure()
+
+    def _measure(self) -> None:
+        self._mesh.measure(lambda routes: self._send(Linked(self._round, routes), b""))
+
+    def _form(self, form: Form) -> None:
+        if self._epoch is None or form.epoch > self._epoch.number:
+            reason = form.reason or _REBUILT
+            self._end_epoch(reason)
+            epoch = Epoch(form, self._rank, self._machines, self._around)
+            self._advance(form.epoch, epoch, reason)
+        self._send(Formed(form.epoch), b"")
+        early, self._early = self._early, []
+        for held in early:
+            self._hear(*held)
+
+    def _end_epoch(self, reason: str) -> None:
+        if (epoch := self._epoch) and epoch.failure is None:
+            epoch.fail(reason)
+            if epoch.engine == "nccl":
+                background.start(internals.abort_nccl)
+
+    def _advance(self, newest: int, epoch: Epoch | None, reason: str) -> None:
+        with self._changed:
+            self._newest, self._epoch, self._reason = newest, epoch, reason
+            self._changed.notify_all()
+
+    def _deliver(self, peer: int, message: memoryview) -> None:
+        self._hear(peer, *messages.unpack(message))
+
+    def _hear(self, peer: int, note: messages.AnyNote, data: memoryview) -> None:
+        epoch = self._epoch
+        if epoch is None or note.epoch > epoch.number:
+            self._early.append((peer, note, data))
+        elif note.epoch == epoch.number:
+            epoch.hear(peer, note, data)
+
+    def _relay(self, peer: int, sealed: bytes) -> None:
+        self._send(Relay(self._rank, peer), sealed)
+
+    def _broken(self, epoch: int, reason: str) -> None:
+        self._send(Broken(epoch, reason), b"")
+
+    def _failed(self, error: Exception) -> None:
+        log.debug("A turn of the links failed.", exc_info=error)
+        if epoch := self._epoch:
+            epoch.break_off(f"The group failed on {epoch.name_self()}: {error!r}")
+        else:
+            self._broken(max(self._newest, 0), f"Rank {self._rank} could not link up: {error!r}")
+
+    def _snapshot(self) -> Snapshot:
+        return snapshots.take(self._session, self._epoch, self._pump.idle)
+
+    def _report(self) -> None:
+        snapshot = self._snapshot() if self._session.waits.lasting else None
+        if snapshot is not None and not snapshot.waits:
+            snapshot = None
+        if snapshot != self._reported:
+            self._reported = snapshot
+            self._send(Waiting(snapshot), b"")

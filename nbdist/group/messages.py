@@ -1,0 +1,115 @@
+"""What ranks tell each other over their links, and how it is laid out as bytes."""
+
+import struct
+from typing import Literal
+
+import msgspec
+
+from nbdist.errors import ProtocolError
+from nbdist.wire.group import Place
+
+Shape = tuple[int, ...]
+Verb = Literal["set", "get", "add", "append", "compare_set", "wait", "check", "delete", "count"]
+
+
+class Signature(msgspec.Struct, frozen=True, array_like=True):
+    """What a rank is about to do. Ranks compare these before any tensor is written."""
+
+    op: str
+    dtype: str = ""
+    shapes: tuple[Shape, ...] = ()
+    """The shapes on which all ranks must agree."""
+    reduce_op: str | None = None
+    root: int | None = None
+    gives: tuple[Shape | None, ...] = ()
+    takes: tuple[Shape | None, ...] = ()
+    """What it has for each member and expects of each, where ranks may differ in that."""
+
+
+class Note(msgspec.Struct, frozen=True, array_like=True, tag=True):
+    epoch: int
+
+
+class Meet(Note, frozen=True):
+    """The sender has come to a collective. A first chunk may ride along."""
+
+    group: str
+    number: int
+    signature: Signature
+    place: Place | None
+
+
+class Chunk(Note, frozen=True):
+    stream: str
+
+
+class Credit(Note, frozen=True):
+    """The sender has used up this many more bytes of a stream."""
+
+    stream: str
+    size: int
+
+
+class Offer(Note, frozen=True):
+    """A send. Small data rides along; the rest follows its Accept."""
+
+    group: str
+    id: int
+    tag: int
+    signature: Signature
+    place: Place | None
+    whole: bool
+
+
+class Accept(Note, frozen=True):
+    id: int
+
+
+class Ask(Note, frozen=True):
+    """A request to the store that the receiver hosts."""
+
+    id: int
+    lasting: bool
+    """Whether it is for the table that outlives the epoch."""
+    verb: Verb
+    keys: tuple[str, ...]
+    values: tuple[bytes, ...]
+
+
+class Answer(Note, frozen=True):
+    id: int
+    value: bytes | None
+    """None if the request made no sense."""
+
+
+class Break(Note, frozen=True):
+    """The epoch is over, for this reason."""
+
+    reason: str
+    mismatch: str | None
+    """The label of the call on which ranks disagreed."""
+
+
+AnyNote = Meet | Chunk | Credit | Offer | Accept | Ask | Answer | Break
+
+_LENGTH = struct.Struct("<I")
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(AnyNote).decode
+
+
+def pack(note: Note) -> bytes:
+    """The bytes that follow a note's data."""
+    encoded = _encode(note)
+    return encoded + _LENGTH.pack(len(encoded))
+
+
+def unpack(message: memoryview) -> tuple[AnyNote, memoryview]:
+    """A message's note, and the data before it."""
+    end = len(message) - _LENGTH.size
+    start = end - _LENGTH.unpack_from(message, end)[0] if end >= 0 else -1
+    if start < 0:
+        raise ProtocolError("A peer sent a message that is cut short.")
+    try:
+        return _decode(message[start:end]), message[:start]
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ProtocolError(f"A peer sent a message that cannot be read: {error}") from None

@@ -1,0 +1,53 @@
+"""What a rank tells the coordinator of its counters and its waits. Taken in the pump's turn."""
+
+from nbdist.group.epoch import Epoch
+from nbdist.group.operation import WORLD, Operation
+from nbdist.group.session import Session
+from nbdist.wire.group import Snapshot, Wait
+
+_MOST_ABSENT = 64
+
+
+def take(session: Session, epoch: Epoch | None, settled: bool) -> Snapshot:
+    """`settled` says that no call is still queued for the pump, unseen by the counters."""
+    waits = session.waits
+    current, serial = waits.current, waits.serial
+    threads = waits.deliveries.busy or session.recorder.cell_threads()
+    if epoch is None:
+        return Snapshot(0, threads, serial=serial)
+    operations: list[Operation] = []
+    if current and settled:
+        # A wait on a future may end with any of the calls that have one.
+        operations = [current[0]] if current[0] else list(waits.deliveries.expected)
+    if not all(operation in epoch.pending for operation in operations):
+        operations = []
+    operations.sort(key=lambda operation: operation.issued)
+    return Snapshot(
+        epoch=epoch.number,
+        threads=threads,
+        waits=tuple(
+            _wait(epoch, operation, bool(current and current[1])) for operation in operations
+        ),
+        issued={name: group.issued for name, group in epoch.groups.items() if group.issued},
+        told=dict(epoch.told),
+        heard=dict(epoch.heard),
+        serial=serial,
+    )
+
+
+def _wait(epoch: Epoch, operation: Operation, timed: bool) -> Wait:
+    name, members = operation.team
+    meeting = operation.kind == "collective" and operation.met is None
+    return Wait(
+        kind=operation.kind,
+        op=operation.signature.op,
+        group=name,
+        members=() if name == WORLD else members,
+        place=operation.place,
+        number=operation.number,
+        absent=tuple(epoch.group(name).absent(operation)[:_MOST_ABSENT]) if meeting else (),
+        peer=operation.peer,
+        tag=operation.tag,
+        matched=operation.met is not None,
+        timed=timed,
+    )

@@ -1,0 +1,112 @@
+"""The handle that torch and the user hold for a call that the guard has issued."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+
+from nbdist.group import internals
+from nbdist.group.operation import Gate, Operation
+from nbdist.group.staging import Stage
+
+if TYPE_CHECKING:
+    from nbdist.group.session import Session
+
+
+class Work(dist.Work):
+    def __init__(
+        self,
+        session: "Session",
+        operation: Operation,
+        stage: Stage | None,
+        result: list[torch.Tensor],
+    ) -> None:
+        super().__init__()
+        self._session, self._operation, self._result = session, operation, result
+        self._unloads = stage if stage and stage.on_caller else None
+        self._future: torch.futures.Future[Any] | None = None
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        self._session.wait(self._operation, timeout.total_seconds() if timeout else None)
+        self._settle()
+        return True
+
+    def is_completed(self) -> bool:
+        if done := self._operation.done:
+            self._settle()
+        return done
+
+    def is_success(self) -> bool:
+        return self._operation.error is None
+
+    def exception(self) -> Exception | None:
+        error = self._operation.error
+        return None if error is None else self._session.error(error)
+
+    def result(self) -> list[torch.Tensor]:
+        self.wait()
+        return self._result
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def source_rank(self) -> int:
+        self.wait()
+        operation = self._operation
+        if operation.kind != "recv" or operation.peer is None:
+            raise ValueError("Only a recv has a source rank.")
+        return operation.team.members.index(operation.peer)
+
+    _source_rank = source_rank
+
+    def get_future(self) -> "torch.futures.Future[Any]":
+        if self._future is not None:
+            return self._future
+        session, operation, result = self._session, self._operation, self._result
+        if self._unloads:
+            self.wait()  # No other thread may bring the result to its device.
+
+        def outcome(_: object) -> list[torch.Tensor]:
+            if operation.error is not None:
+                raise session.error(operation.error)
+            return result
+
+        # Only an error raised in a callback is one to C++. It takes set_exception's for a result.
+        ended: torch.futures.Future[None] = torch.futures.Future()
+        self._future = ended.then(outcome)
+        delivered = Gate()
+
+        def deliver() -> None:
+            ended.set_result(None)
+            delivered.open()
+
+        session.promise(operation, deliver)
+        if operation.kind == "collective" and internals.in_backward():
+            # DDP would wait for the future in C++, unseen and deaf to Ctrl+C.
+            internals.after_backward(partial(self._await_delivery, delivered))
+        return self._future
+
+    def _await_delivery(self, delivered: Gate) -> None:
+        self.wait()
+        self._session.waits.until(delivered, None)
+
+    def _settle(self) -> None:
+        if self._unloads and self._operation.error is None:
+            self._unloads.unload()
+
+
+class Works(dist.Work):
+    """Several calls that torch coalesced, waited for as one."""
+
+    def __init__(self, works: Sequence[Work]) -> None:
+        super().__init__()
+        self._works = works
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return all(work.wait(timeout) for work in self._works)
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)
