@@ -74,7 +74,9 @@ def _collective(step: Collective) -> Figure:
     rows = []
     for rank in first.members:
         if (call := calls.get(rank)) is None:
-            rows.append(Row(rank, trouble="did not call it" if failures else "in another cell"))
+            rows.append(
+                Row(rank, trouble="did not call it" if failures else "not recorded in this cell")
+            )
         elif call.failure:
             verb = "called" if call.failure == "mismatch" else "waited in"
             given = _types(call.before)

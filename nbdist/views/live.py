@@ -71,8 +71,7 @@ class LiveView:
         blocks = [self._output((rank, index), output, done) for index, output in shown]
         parts = [self._html((rank, "head"), panes.head_html(pane))]
         if blocks:
-            inside = self._box((rank, "inside"), blocks, ())
-            parts.append(self._box((rank, "body"), [inside], ("nbd-body", "nbd-follow")))
+            parts.append(self._box((rank, "body"), blocks, ("nbd-body",)))
         parts.append(self._html((rank, "foot"), panes.foot_html(pane)))
         return self._box(rank, parts, pane.classes)
 

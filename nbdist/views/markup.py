@@ -52,7 +52,10 @@ def picture(drawn: str, text: str) -> str:
 
     GitHub and an untrusted notebook keep `hidden` and drop the style sheet that overrides it.
     """
-    return f'<div hidden class="nbd-drawn">{drawn}</div><pre class="nbd-bare">{escape(text)}</pre>'
+    return (
+        f'<div hidden="hidden" class="nbd-drawn">{drawn}</div>'
+        f'<pre class="nbd-bare">{escape(text)}</pre>'
+    )
 
 
 def plain(text: str) -> str:

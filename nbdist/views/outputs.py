@@ -44,7 +44,8 @@ def as_text(output: Output) -> str:
 
 def as_html(output: Output) -> str:
     if output["output_type"] == "stream":
-        return preformatted(output["text"], "nbd-stderr" if output["name"] == "stderr" else "")
+        kind = "nbd-stderr" if output["name"] == "stderr" else ""
+        return f'<div class="nbd-log">{preformatted(output["text"], kind)}</div>'
     data = _data(output)
     if tensors := _tensors(data):
         return tensors

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from nbdist.coordinator.records import CellResult, RankResult
-from nbdist.views.steps import match
+from nbdist.views.steps import match, series_of
 from nbdist.wire.group import Call
 
 Kind = Literal["compute", "waiting", "transfer", "unrecorded"]
@@ -28,18 +28,32 @@ def spans(rank: RankResult) -> Iterator[Span]:
     if rank.started is None:
         return
     now, end = rank.started, rank.started + rank.seconds
-    for call in sorted(rank.calls, key=lambda call: call.issued):
+    calls = sorted(rank.calls, key=lambda call: call.issued)
+    hole = _hole(rank.rank, calls) if rank.calls_dropped else None
+    between: Kind = "unrecorded" if rank.calls_dropped and not hole else "compute"
+    for call in calls:
         phases: tuple[tuple[Kind, float], ...] = (
-            ("compute", call.issued),
+            ("unrecorded" if call is hole else between, call.issued),
             ("waiting", call.ended if call.met is None else call.met),
             ("transfer", call.ended),
         )
         for kind, until in phases:
             if (until := min(until, end)) > now:
-                yield Span(kind, now, until, None if kind == "compute" else call)
+                yield Span(kind, now, until, call if kind in ("waiting", "transfer") else None)
                 now = until
     if end > now:
-        yield Span("unrecorded" if rank.calls_dropped else "compute", now, end)
+        yield Span(between, now, end)
+
+
+def _hole(rank: int, calls: Iterable[Call]) -> Call | None:
+    """The first call after those that a long cell dropped, found by a jump in the numbering."""
+    latest: dict[object, int] = {}
+    for call in calls:
+        series = series_of(rank, call)
+        if call.number > latest.get(series, call.number) + 1:
+            return call
+        latest[series] = call.number
+    return None
 
 
 def delays(cells: Iterable[CellResult]) -> dict[int, float]:

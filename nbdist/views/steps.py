@@ -47,6 +47,14 @@ def is_message(call: Call) -> bool:
     return call.op in SENDS + RECEIVES
 
 
+def series_of(rank: int, call: Call) -> object:
+    """What the call's number counts: a group's collectives, or one kind of message."""
+    if not is_message(call):
+        return call.group, call.members
+    ends = (rank, call.peer) if call.op in SENDS else (call.peer, rank)
+    return call.group, ends, call.tag
+
+
 def match(result: CellResult) -> dict[object, Sides]:
     """Every collective and message of a cell, under a key that is the same on all its ranks."""
     matched: dict[object, Sides] = {}
@@ -98,10 +106,7 @@ def _next_calls(rank: int, queue: deque[Call], pending: dict[object, Sides]) -> 
 
 
 def _key(rank: int, call: Call) -> object:
-    if not is_message(call):
-        return call.group, call.members, call.number
-    ends = (rank, call.peer) if call.op in SENDS else (call.peer, rank)
-    return call.group, ends, call.tag, call.number
+    return series_of(rank, call), call.number
 
 
 def _transfer(sides: Sides) -> Transfer:

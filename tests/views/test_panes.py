@@ -116,7 +116,7 @@ def test_rich_output_is_drawn_in_its_best_static_form(data, expected):
 
 def test_ansi_colours_become_styles_and_lines_are_kept():
     drawn = outputs.as_html(printed("a\n\n\x1b[1mb\x1b[0m c\n"))
-    assert drawn == '<pre class="">\na\n\n<span style="font-weight:bold">b</span> c</pre>'
+    assert '>\na\n\n<span style="font-weight:bold">b</span> c</pre>' in drawn
 
 
 def test_numbers_are_written_for_people():

@@ -45,8 +45,15 @@ def test_overlapping_calls_are_not_counted_twice():
 
 
 def test_time_whose_calls_were_dropped_is_not_called_compute():
-    kinds = [span.kind for span in spans(rank(0, started=0, seconds=1, calls_dropped=5))]
-    assert kinds == ["unrecorded"]
+    def gaps(*numbers):
+        calls = tuple(call("barrier", 2, n, n + 1, move=0) for n in numbers)
+        return [
+            span.kind
+            for span in spans(rank(0, calls=calls, started=0, seconds=99, calls_dropped=5))
+        ]
+
+    assert gaps(0, 1, 7) == ["compute", "compute", "unrecorded", "compute"]
+    assert gaps(0) == ["unrecorded", "unrecorded"]
 
 
 def test_a_fast_loop_is_drawn_in_bounded_space_and_true_proportions():
