@@ -1,0 +1,125 @@
+"""Does for a script's ranks what the coordinator does for a notebook's: links them and watches."""
+
+import hmac
+import queue
+import secrets
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+
+from nbdist.errors import FleetError
+from nbdist.group.member import Member
+from nbdist.launch.lookout import Lookout
+from nbdist.launch.meeting import Meeting
+from nbdist.system import network
+from nbdist.wire.group import (
+    Abort,
+    Broken,
+    Card,
+    Connect,
+    Engine,
+    Form,
+    FromMember,
+    Linked,
+    Route,
+    Waiting,
+)
+
+_EPOCH = 1
+_DIAL = 30.0
+_TOKEN = 16
+
+
+class Links:
+    """This rank's encrypted links to the others. `routes` says who reached whom, and where."""
+
+    def __init__(self, meeting: Meeting, machines: Sequence[str]) -> None:
+        self._meeting, self._machines = meeting, tuple(machines)
+        self._listen = "0.0.0.0" if len(set(machines)) > 1 else network.LOOPBACK
+        self._answers = queue.SimpleQueue[Linked | Broken]()
+        self._lookout: Lookout | None = None
+        self._member = Member(
+            listen=self._listen, ports=None, send=lambda m, _: self._hear(m), cell_of=lambda _: None
+        )
+        try:
+            cards = meeting.exchange(self._member.card, Card)
+            self._member.handle(Connect(0, tuple(cards), self._machines))
+            self.routes = meeting.exchange(self._own_routes(), tuple[Route, ...])
+        except BaseException:
+            self.close()
+            raise
+
+    def form(self, engine: Engine, addresses: tuple[str, ...], timeout: float) -> None:
+        """Make the guard torch's default group."""
+        for rank, routes in enumerate(self.routes):
+            for route in routes:
+                if not (route.dialled or self._dialled(route.peer, rank)):
+                    raise FleetError(
+                        f"Neither {self._machines[rank]} nor {self._machines[route.peer]} can "
+                        "connect to the other. Allow Python through the firewall on one of them."
+                    )
+        self._lookout = Lookout(
+            self._lifelines(),
+            self._meeting.rank,
+            self._machines,
+            timeout,
+            lambda reason: self._member.handle(Abort(_EPOCH + 1, reason)),
+        )
+        self._member.handle(Form(_EPOCH, engine, addresses, check=True))
+        self._member.begin(0, _EPOCH, trace=False)
+
+    def close(self) -> None:
+        self._member.close()
+        if self._lookout:
+            self._lookout.close()
+
+    def _hear(self, message: FromMember) -> None:
+        if isinstance(message, Linked | Broken):
+            self._answers.put(message)
+        elif isinstance(message, Waiting) and self._lookout:
+            self._lookout.waiting(message.snapshot)
+
+    def _own_routes(self) -> tuple[Route, ...]:
+        while True:
+            with suppress(queue.Empty):  # In slices, for Ctrl+C on Windows.
+                answer = self._answers.get(timeout=0.2)
+                if isinstance(answer, Broken):
+                    raise FleetError(answer.reason)
+                return answer.routes
+
+    def _dialled(self, rank: int, peer: int) -> str | None:
+        return next(route.dialled for route in self.routes[rank] if route.peer == peer)
+
+    def _lifelines(self) -> dict[int, socket.socket]:
+        """One connection to each peer, made in a direction that is known to be open."""
+        me, lifelines = self._meeting.rank, dict[int, socket.socket]()
+        with network.listen(self._listen, None) as door:
+            door.settimeout(_DIAL)
+            mine = door.getsockname()[1], secrets.token_bytes(_TOKEN)
+            doors = self._meeting.exchange(mine, tuple[int, bytes])
+            try:
+                for route in self.routes[me]:
+                    if route.dialled and (me < route.peer or not self._dialled(route.peer, me)):
+                        lifeline = lifelines[route.peer] = socket.socket()
+                        lifeline.settimeout(_DIAL)
+                        lifeline.connect((route.dialled, doors[route.peer][0]))
+                        lifeline.sendall(doors[me][1])
+                while len(lifelines) < self._meeting.size - 1:
+                    lifeline, _ = door.accept()
+                    if (peer := _caller(lifeline, [token for _, token in doors])) is None:
+                        lifeline.close()
+                    else:
+                        lifelines[peer] = lifeline
+            except OSError as error:
+                raise FleetError(f"Rank {me} lost another rank while linking: {error}") from None
+        return lifelines
+
+
+def _caller(connection: socket.socket, tokens: Sequence[bytes]) -> int | None:
+    connection.settimeout(_DIAL)
+    with suppress(OSError), connection.makefile("rb", buffering=0) as stream:
+        token = stream.read(_TOKEN) or b""
+        return next(
+            (n for n, known in enumerate(tokens) if hmac.compare_digest(known, token)), None
+        )
+    return None

@@ -1,0 +1,70 @@
+"""Proves Gloo between a script's machines, in throw-away processes, before the ranks rely on it."""
+
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TypeVar
+
+import msgspec
+
+from nbdist.launch.meeting import Meeting
+from nbdist.system import Family
+from nbdist.wire.group import CanaryPlan, CanaryReady, CanaryResult
+
+T = TypeVar("T")
+
+_CANARY_PORTS = ("49152", "65535")
+_CANARY_START, _CANARY_TRIAL = 180.0, 20.0
+
+
+def try_gloo(meeting: Meeting, machines: Sequence[str], addresses: Sequence[str]) -> str | None:
+    """Each machine's first rank runs a canary. Every rank learns what went wrong, if anything."""
+    firsts = [machines.index(machine) for machine in dict.fromkeys(machines)]
+    canary = _Canary(alone=len(firsts) == 1) if meeting.rank in firsts else None
+    try:
+        ports = meeting.exchange(canary.port() if canary else 0, int)
+        failure = ""
+        if not all(ports[rank] for rank in firsts):
+            failure = "its process did not start"
+        elif canary:
+            pinned = tuple(addresses[rank] for rank in firsts)
+            failure = canary.run(CanaryPlan(firsts.index(meeting.rank), pinned, ports[0]))
+        return next(filter(None, meeting.exchange(failure, str)), None)
+    finally:
+        if canary:
+            canary.end()
+
+
+class _Canary:
+    def __init__(self, alone: bool) -> None:
+        argv = [sys.executable, "-m", "nbdist.group.canary", *(() if alone else _CANARY_PORTS)]
+        self._family = Family(argv, os.environ, os.getcwd())
+
+    def port(self) -> int:
+        ready = self._read(CanaryReady, _CANARY_START)
+        return ready.port if ready else 0
+
+    def run(self, plan: CanaryPlan) -> str:
+        assert self._family.process.stdin
+        with suppress(OSError):
+            self._family.process.stdin.write(msgspec.json.encode(plan) + b"\n")
+        result = self._read(CanaryResult, _CANARY_TRIAL)
+        return (result.failure or "") if result else "it hung or crashed"
+
+    def end(self) -> None:
+        with self._family.process:
+            self._family.end()
+
+    def _read(self, kind: type[T], seconds: float) -> T | None:
+        assert self._family.process.stdout
+        timer = threading.Timer(seconds, self._family.end)
+        timer.start()
+        try:
+            for line in self._family.process.stdout:
+                with suppress(msgspec.DecodeError):  # Gloo prints too.
+                    return msgspec.json.decode(line, type=kind)
+            return None
+        finally:
+            timer.cancel()
