@@ -1,1 +1,48 @@
-"""Run notebook cells on any machines, joined in one torch.distributed group."""
+"""Run notebook cells on any machines, joined in one torch.distributed group.
+
+In a notebook: `%load_ext nbdist`. In a script: `nbdist.Cluster`.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nbdist.coordinator.cell import Cell
+    from nbdist.coordinator.cluster import Cluster
+    from nbdist.coordinator.records import CellError, CellResult, RankResult, Status
+    from nbdist.errors import FleetError, NbdistError, TransferError, UsageError
+
+__all__ = [
+    "Cell",
+    "CellError",
+    "CellResult",
+    "Cluster",
+    "FleetError",
+    "NbdistError",
+    "RankResult",
+    "Status",
+    "TransferError",
+    "UsageError",
+]
+
+_HOMES = ("errors", "coordinator.records", "coordinator.cell", "coordinator.cluster")
+
+
+def __getattr__(name: str) -> Any:
+    """Load on first use: agents and ranks import this package too, and need none of these."""
+    for home in _HOMES if name in __all__ else ():
+        if found := getattr(import_module(f"nbdist.{home}"), name, None):
+            return found
+    raise AttributeError(f"module 'nbdist' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
+
+
+def load_ipython_extension(shell: Any) -> None:
+    import_module("nbdist.magics").load(shell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    import_module("nbdist.magics").unload(shell)

@@ -14,6 +14,7 @@ from nbdist.wire.machines import Usage
 Output = dict[str, Any]
 """One output in nbformat's shape: stream, display_data or execute_result."""
 
+Phase = Literal["joining", "starting", "ready", "healing", "broken", "closed"]
 RankState = Literal["starting", "idle", "running", "waiting", "silent", "gone"]
 RunState = Literal[
     "queued",  # behind an earlier cell, or until the fleet is whole
@@ -74,7 +75,7 @@ class Invitation:
 
 @dataclass(frozen=True)
 class Status:
-    phase: Literal["joining", "starting", "ready", "healing", "broken", "closed"]
+    phase: Phase
     machines: tuple[MachineStatus, ...]
     ranks: tuple[RankStatus, ...]
     links: tuple[LinkStatus, ...] = ()

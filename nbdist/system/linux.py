@@ -1,11 +1,11 @@
 """Linux."""
 
 from contextlib import AbstractContextManager
-from typing import Final
+from typing import Literal
 
 from nbdist.system.posix import holding
 
-NAME: Final = "Linux"
+NAME: Literal["Windows", "macOS", "Linux"] = "Linux"
 
 
 def stay_awake() -> AbstractContextManager[None]:

@@ -1,11 +1,11 @@
 """macOS."""
 
 from contextlib import AbstractContextManager
-from typing import Final
+from typing import Literal
 
 from nbdist.system.posix import holding
 
-NAME: Final = "macOS"
+NAME: Literal["Windows", "macOS", "Linux"] = "macOS"
 
 
 def stay_awake() -> AbstractContextManager[None]:

@@ -82,3 +82,8 @@ def port_owner(port: int) -> str | None:
         except psutil.Error:
             continue
     return None
+
+
+def machine_name() -> str:
+    """A label for people, never an address."""
+    return socket.gethostname().partition(".")[0] or "machine"

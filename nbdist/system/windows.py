@@ -6,13 +6,13 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from ctypes import wintypes
-from typing import Any, Final
+from typing import Any, Literal
 
 import psutil
 
 assert sys.platform == "win32"
 
-NAME: Final = "Windows"
+NAME: Literal["Windows", "macOS", "Linux"] = "Windows"
 
 _APART = subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW
 APART: dict[str, Any] = {"creationflags": _APART}

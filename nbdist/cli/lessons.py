@@ -1,0 +1,41 @@
+"""nbdist lessons [DIR]"""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from nbdist.errors import UsageError
+from nbdist.flags import Parser
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+
+
+def parser() -> Parser:
+    flags = Parser("nbdist lessons", "Copy the notebooks out. Files already there are kept.")
+    flags.add_argument("folder", nargs="?", default="nbdist-lessons", metavar="DIR")
+    return flags
+
+
+def main(argv: Sequence[str]) -> int:
+    target = Path(parser().read(argv).folder).expanduser()
+    in_wheel = _PACKAGE / "notebooks"
+    source = in_wheel if in_wheel.is_dir() else _PACKAGE.parent / "notebooks"
+    names = [path.relative_to(source) for path in sorted(source.rglob("*")) if path.is_file()]
+    names = [name for name in names if not {"__pycache__", ".ipynb_checkpoints"} & set(name.parts)]
+    missing = [name for name in names if not (target / name).exists()]
+    edited = [
+        name
+        for name in names
+        if (target / name).is_file()
+        and (target / name).read_bytes() != (source / name).read_bytes()
+    ]
+    try:
+        for name in missing:
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source / name, target / name)
+    except OSError as error:
+        raise UsageError(f"{target} cannot be written ({error.strerror}). Name another.") from None
+    print(f"Copied {len(missing)} of {len(names)} files to {target}. Start with Ops.ipynb.")
+    for name in edited:
+        print(f"Kept your own {name}; delete it to get a fresh one.")
+    return 0

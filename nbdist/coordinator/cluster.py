@@ -1,0 +1,390 @@
+"""The fleet as scripts and the magics see it."""
+
+import atexit
+import os
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import Any, overload
+
+from nbdist.coordinator import transfers
+from nbdist.coordinator.cell import Cell, OnInput, OnUpdate
+from nbdist.coordinator.fleet import Done
+from nbdist.coordinator.latest import Latest
+from nbdist.coordinator.lineup import tell
+from nbdist.coordinator.records import CellResult, Status
+from nbdist.coordinator.service import Service
+from nbdist.coordinator.settings import settle
+from nbdist.coordinator.status import status
+from nbdist.coordinator.task import task
+from nbdist.coordinator.transfers import Progress, Transferred
+from nbdist.errors import FleetError, NbdistError, UsageError
+from nbdist.flags import read_numbers
+from nbdist.wire.group import Measure
+from nbdist.wire.jobs import Run
+from nbdist.wire.machines import Sample
+from nbdist.wire.message import CHUNK, MAX_MESSAGE
+
+Ranks = int | str | Iterable[int] | None
+"""A rank, several, a SPEC such as "0,2-3", or None for all."""
+OnStatus = Callable[[Status], None]
+StrPath = str | os.PathLike[str]
+
+HISTORY_CELLS = 1000
+HISTORY_CALLS = 100_000
+
+
+class Cluster:
+    """A fleet of ranks, started at once, and shut down at the end of a `with` block.
+
+        with Cluster(2) as cluster:
+            cluster.run("t = torch.tensor([rank + 1.0]); dist.all_reduce(t)")
+            assert cluster.pull("t.item()") == [3.0, 3.0]
+
+    The arguments are those of `configure`.
+    """
+
+    def __init__(self, num_processes: int | None = None, **options: Any) -> None:
+        self._service = Service()
+        self._fleet = self._service.fleet
+        self._numbers = count(1)
+        self._history: deque[CellResult] = deque()
+        self._history_calls = 0
+        self._owner = os.getpid()
+        atexit.register(self.shutdown)
+        try:
+            self.configure(num_processes, **options)
+        except BaseException:
+            self.shutdown()
+            raise
+
+    def __enter__(self) -> "Cluster":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    @property
+    def world_size(self) -> int:
+        return len(self._fleet.lineup)
+
+    def configure(
+        self,
+        num_processes: int | None = None,
+        *,
+        workers: int = 0,
+        port: int | None = None,
+        master_addr: str | None = None,
+        gpu_ids: str | Sequence[int] | None = None,
+        device: str | None = None,
+        backend: str = "auto",
+        wait: float | None = None,
+        grace: float = 600.0,
+        code: str | None = None,
+        check: bool = True,
+        on_status: OnStatus | None = None,
+    ) -> Status:
+        """Make the fleet as described, as %dist_init does, and return when its group works.
+
+        Each rank whose machine, number and device stay the same keeps its variables.
+        `on_status` follows the progress; without it, the line for workers goes to stderr.
+        """
+        settings = settle(
+            num_processes,
+            workers,
+            port,
+            master_addr,
+            gpu_ids,
+            device,
+            backend,
+            wait,
+            grace,
+            code,
+            check,
+        )
+        start = lambda done: self._service.configure(settings, done)  # noqa: E731
+        return self._follow(start, on_status or _Inviter(), settings.wait)
+
+    def reset(self, *, on_status: OnStatus | None = None) -> Status:
+        """Fresh rank processes on the same machines."""
+        return self._follow(
+            lambda done: self._service.call(lambda: self._fleet.reset(done)), on_status
+        )
+
+    def shutdown(self) -> None:
+        """End the ranks. Workers go back to waiting for a notebook."""
+        if os.getpid() == self._owner:
+            atexit.unregister(self.shutdown)
+            self._service.close()
+
+    def status(self, *, measure: bool = False) -> Status:
+        """With `measure`, first sample the machines' use and time the links, for up to a second."""
+        if self._service.closed:
+            return Status("closed", (), ())
+        if measure:
+            self._measure()
+        return self._service.call(lambda: status(self._fleet))
+
+    def submit(
+        self,
+        code: str,
+        *,
+        ranks: Ranks = None,
+        each_machine: bool = False,
+        timeout: float | None = None,
+        trace: bool = False,
+        number: int | None = None,
+    ) -> Cell:
+        """Start a cell and return at once. `number` is what tracebacks and messages call it."""
+        cell = Cell(self._service)
+        self._start(cell, code, ranks, each_machine, timeout, trace, number)
+        return cell
+
+    def run(
+        self,
+        code: str,
+        *,
+        ranks: Ranks = None,
+        each_machine: bool = False,
+        timeout: float | None = None,
+        trace: bool = False,
+        number: int | None = None,
+        check: bool = True,
+        on_update: OnUpdate | None = None,
+        on_input: OnInput | None = None,
+    ) -> CellResult:
+        """`submit` a cell and wait for it. Unless `check` is false, a failure is a CellError."""
+        cell = Cell(self._service)
+        try:
+            self._start(cell, code, ranks, each_machine, timeout, trace, number)
+            return cell.wait(check=check, on_update=on_update, on_input=on_input)
+        except BaseException:
+            cell._stop_quietly()
+            raise
+
+    def sync(self) -> None:
+        """Return when every rank has finished its earlier cells and passed a barrier."""
+        self.run("__import__('torch').distributed.barrier()", number=0)
+
+    def push(
+        self,
+        values: Mapping[str, object],
+        *,
+        ranks: Ranks = None,
+        split: bool = False,
+        progress: Progress | None = None,
+    ) -> None:
+        """Set variables on the ranks. With `split`, each gets its share along the first axis."""
+        with task(self._service, "push", _read_ranks(ranks)) as pipes:
+            transfers.push(pipes, values, split=split, progress=progress or _quiet)
+
+    @overload
+    def pull(
+        self, expression: str, *, rank: int, pickle: bool = ..., progress: Progress | None = ...
+    ) -> Any: ...
+
+    @overload
+    def pull(
+        self,
+        expression: str,
+        *,
+        rank: None = ...,
+        pickle: bool = ...,
+        progress: Progress | None = ...,
+    ) -> list[Any]: ...
+
+    def pull(
+        self,
+        expression: str,
+        *,
+        rank: int | None = None,
+        pickle: bool = False,
+        progress: Progress | None = None,
+    ) -> Any:
+        """Each rank's value of an expression; or, with `rank`, that one's."""
+        with task(self._service, "pull", _read_ranks(rank)) as pipes:
+            values = transfers.pull(pipes, expression, pickle=pickle, progress=progress or _quiet)
+        return values if rank is None else values[0]
+
+    def put(
+        self,
+        *paths: StrPath,
+        ranks: Ranks = None,
+        to: str | None = None,
+        progress: Progress | None = None,
+    ) -> Transferred:
+        """Copy files and folders to each machine's work folder, or to `to` inside it."""
+        with task(self._service, "put", _read_ranks(ranks), each_machine=True) as pipes:
+            return transfers.put(pipes, list(map(Path, paths)), to=to, progress=progress or _quiet)
+
+    def get(
+        self,
+        *paths: StrPath,
+        rank: int = 0,
+        to: StrPath | None = None,
+        progress: Progress | None = None,
+    ) -> Transferred:
+        """Copy files and folders from the work folder of a rank's machine."""
+        names = [os.fspath(path) for path in paths]
+        with task(self._service, "get", _read_ranks(rank)) as pipes:
+            folder = None if to is None else Path(to)
+            return transfers.get(pipes, names, to=folder, progress=progress or _quiet)
+
+    def timeline(self, *, clear: bool = False) -> tuple[CellResult, ...]:
+        """The last cells, with their calls and without their output. `clear` forgets them."""
+
+        def read() -> tuple[CellResult, ...]:
+            cells = tuple(self._history)
+            if clear:
+                self._history.clear()
+                self._history_calls = 0
+            return cells
+
+        return read() if self._service.closed else self._service.call(read)
+
+    def _start(
+        self,
+        cell: Cell,
+        code: str,
+        ranks: Ranks,
+        each_machine: bool,
+        timeout: float | None,
+        trace: bool,
+        number: int | None,
+    ) -> None:
+        if timeout is not None and not timeout > 0:
+            raise UsageError(f"--timeout cannot be {timeout}. Give a number of seconds above 0.")
+        text = code.replace("\r\n", "\n").encode(errors="replace")
+        if len(text) > MAX_MESSAGE - CHUNK:
+            raise UsageError("The cell is over 63 MiB. Send data with %dist_push or %dist_put.")
+        run = Run(0, 0, text.decode(), next(self._numbers) if number is None else number, trace)
+        chosen = _read_ranks(ranks)
+
+        def publish(result: CellResult) -> None:
+            if result.done and run.number:
+                self._remember(result)
+            cell._pictures.publish(result)
+
+        def submit() -> None:
+            cell._job = self._fleet.submit(run, chosen, each_machine, publish, timeout)
+
+        self._service.call(submit)
+
+    def _remember(self, result: CellResult) -> None:
+        ranks = tuple(replace(rank, outputs=()) for rank in result.ranks)
+        self._history.append(replace(result, ranks=ranks, code=result.code[:2000]))
+        self._history_calls += _calls(result)
+        while len(self._history) > HISTORY_CELLS or (
+            self._history_calls > HISTORY_CALLS and len(self._history) > 1
+        ):
+            self._history_calls -= _calls(self._history.popleft())
+
+    def _follow(
+        self, start: Callable[[Done], None], on_status: OnStatus | None, wait: float | None = None
+    ) -> Status:
+        fleet, service = self._fleet, self._service
+        bell: Latest[object] = Latest()
+        outcome: list[NbdistError | None] = []
+
+        def done(error: NbdistError | None) -> None:
+            outcome.append(error)
+            bell.publish(object())
+
+        deadline = time.monotonic() + (float("inf") if wait is None else wait)
+        shown = rung = None
+        fleet.changed = lambda: bell.publish(object())
+        try:
+            start(done)
+            while not outcome:
+                rung = bell.newer(rung, 0.25)
+                now = self.status()
+                if now.phase == "closed":
+                    raise UsageError("The fleet was shut down. Start a new one.")
+                if on_status is not None and rung is not None and not outcome and now != shown:
+                    on_status(shown := now)
+                    time.sleep(0.02)  # joins come in bursts
+                if now.invitation is not None and time.monotonic() > deadline:
+                    raise FleetError(_too_few(now, wait))
+            if outcome[0] is not None:
+                raise outcome[0]
+        finally:
+            fleet.changed = lambda: None
+            service.post(service.withdraw)
+            final = self.status()
+            if on_status is not None and (shown is not None or outcome == [None]):
+                on_status(final)
+        return final
+
+    def _measure(self) -> None:
+        fleet = self._fleet
+
+        def ask() -> Callable[[], bool]:
+            machines = [machine for machine in fleet.roster if not machine.silent]
+            usages, routes = {m: m.usage for m in machines}, dict(fleet.forming.routes)
+            for machine in machines:
+                machine.tell(Sample())
+            asked = [p for p in fleet.lineup if p.machine in usages and p.rank in routes]
+            tell(asked, Measure())
+            return lambda: (
+                all(m.usage is not old for m, old in usages.items())
+                and all(
+                    fleet.forming.routes.get(p.rank) is not routes[p.rank] or not routes[p.rank]
+                    for p in asked
+                )
+            )
+
+        answered, deadline = self._service.call(ask), time.monotonic() + 1
+        while time.monotonic() < deadline and not self._service.call(answered):
+            time.sleep(0.02)
+
+
+class _Inviter:
+    """Tells a script's user, once, what to run on the workers."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def __call__(self, status: Status) -> None:
+        invitation = status.invitation
+        if invitation is None:
+            return
+        line = f"On each worker, run  {invitation.command}  and give the code {invitation.code}."
+        for text in (line, *status.notes):
+            if text not in self._said:
+                self._said.add(text)
+                print(text, file=sys.stderr, flush=True)
+
+
+def _too_few(now: Status, wait: float | None) -> str:
+    assert now.invitation is not None
+    here = [m.name for m in now.machines if not m.local and m.state == "here"]
+    who = f" ({', '.join(here)})" if here else ""
+    lines = [
+        f"{len(here)} of {now.invitation.wanted} workers joined{who} within --wait {wait:g} s.",
+        *now.notes,
+        f"Run  {now.invitation.command}  on each, or check the way there with  nbdist doctor.",
+    ]
+    return "\n".join(lines)
+
+
+def _read_ranks(ranks: Ranks) -> list[int] | None:
+    if ranks is None:
+        return None
+    if isinstance(ranks, str):
+        return read_numbers(ranks, "ranks")
+    chosen = [ranks] if isinstance(ranks, int) else [int(rank) for rank in ranks]
+    if not chosen:
+        raise UsageError("The list of ranks is empty. Name at least one, or give None for all.")
+    return chosen
+
+
+def _calls(result: CellResult) -> int:
+    return sum(len(rank.calls) for rank in result.ranks)
+
+
+def _quiet(done: int, total: int) -> None:
+    pass

@@ -1,0 +1,188 @@
+"""The two ports by which agents come in, and a resumable link for each agent that has."""
+
+import asyncio
+import secrets
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import zmq
+
+from nbdist.coordinator.fleet import Fleet
+from nbdist.coordinator.reception import Reception
+from nbdist.coordinator.roster import Machine
+from nbdist.errors import FleetError, ProtocolError
+from nbdist.system.network import listen, port_owner
+from nbdist.wire.keys import KeyPair, Keyring
+from nbdist.wire.link import Frames, Link, aside, read_aside
+from nbdist.wire.machines import PORTS, Aside, Down, Goodbye, Hello, Ping, Pong, Up, Welcome
+from nbdist.wire.message import MAX_FRAME, PROTOCOL, Bytes, Decoder, encode, one_line
+from nbdist.wire.pump import Pump
+
+HANDSHAKE_MS = 5000
+"""A connection that has not proved its key by then is dropped."""
+
+_read_aside: Decoder[Aside] = Decoder(Aside)
+_read_up: Decoder[Up] = Decoder(Up)
+
+
+@dataclass(eq=False)
+class _Session:
+    id: bytes
+    machine: Machine
+    link: Link
+    route: bytes = b""
+    """ZMQ's name for its current connection."""
+
+
+class Door:
+    """With no keyring it is this machine's own door, which pairs with nobody."""
+
+    def __init__(
+        self,
+        fleet: Fleet,
+        address: str,
+        port: int | None,
+        keys: KeyPair,
+        keyring: Keyring | None,
+        trusts: Callable[[bytes], bool],
+    ) -> None:
+        self.address = address
+        self.reception = Reception(keys.public, keyring, fleet.note, self._farewell)
+        self._fleet, self._trusts, self._local = fleet, trusts, keyring is None
+        self._by_agent: dict[bytes, _Session] = {}
+        self._by_route: dict[bytes, _Session] = {}
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        gate = self._context.socket(zmq.REP)
+        gate.bind("inproc://zeromq.zap.01")
+        router = self._context.socket(zmq.ROUTER)
+        router.curve_server, router.curve_secretkey = True, keys.secret
+        router.maxmsgsize, router.handshake_ivl = MAX_FRAME, HANDSHAKE_MS
+        router.sndhwm = router.rcvhwm = 0  # each link's window bounds memory
+        router.tcp_keepalive, router.backlog = 1, 512
+        taken = port
+        try:
+            router.bind(f"tcp://{address}:{port or '*'}")
+            self.port = int(router.get_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+            taken = self.port + 1
+            self._listener = listen(address, [taken] if port else None)
+        except (zmq.ZMQError, OSError) as error:
+            self._context.destroy(0)
+            raise _cannot_listen(taken or 0, port or 0, error) from None
+        self.pairing_port: int = self._listener.getsockname()[1]
+        self._gate, self._router = Pump(gate, self._check_key), Pump(router, self._arrived)
+        self._listener.setblocking(False)
+        self._callers: set[asyncio.Task[None]] = set()
+        asyncio.get_running_loop().add_reader(self._listener, self._accept)
+
+    def close(self, reason: str) -> None:
+        asyncio.get_running_loop().remove_reader(self._listener)
+        # A child that the notebook forked holds a copy, which would keep the port open.
+        with self._listener, suppress(OSError):  # only Linux can shut a listener down
+            self._listener.shutdown(socket.SHUT_RDWR)
+        for session in list(self._by_agent.values()):
+            self._dismiss(session, reason)
+        self._gate.close()
+        self._router.close(linger_ms=300)
+        self._context.term()
+
+    def beat(self) -> None:
+        for session in list(self._by_agent.values()):
+            if session.machine in self._fleet.roster:
+                session.link.send_aside(encode(Ping(time.time())))
+            else:
+                self._dismiss(session, "Another run of this worker has taken its seat")
+
+    def _accept(self) -> None:
+        with suppress(OSError):  # the caller has hung up already
+            caller = asyncio.ensure_future(self.reception.serve(self._listener.accept()[0]))
+            self._callers.add(caller)
+            caller.add_done_callback(self._callers.discard)
+
+    def _check_key(self, request: list[zmq.Frame]) -> None:
+        """ZMQ's authentication protocol (ZAP, RFC 27) asks whether this client may come in."""
+        version, request_id, *_, mechanism, key = (frame.bytes for frame in request)
+        status = b"200" if mechanism == b"CURVE" and self._trusts(key) else b"400"
+        self._gate.send([version, request_id, status, b"", key.hex().encode(), b""])
+
+    def _arrived(self, received: list[zmq.Frame]) -> None:
+        route, frames = received[0].bytes, [frame.buffer for frame in received[1:]]
+        session = self._by_route.get(route)
+        try:
+            body = read_aside(frames)
+            message = _read_aside(body) if body else None
+            if isinstance(message, Hello):
+                self._greet(route, message, received[1])
+            elif session is not None:
+                self._from_agent(session, message, frames)
+        except ProtocolError as error:
+            if session is not None:
+                self._dismiss(session, f"It broke the protocol. {error}")
+
+    def _from_agent(self, session: _Session, message: Aside | None, frames: Frames) -> None:
+        self._fleet.heard(session.machine)
+        if numbered := session.link.receive(frames):
+            self._fleet.handle(session.machine, _read_up(numbered[0]), numbered[1])
+        elif isinstance(message, Pong):
+            session.machine.time_round_trip(message, time.time())
+        elif isinstance(message, Goodbye):
+            self._drop(session, one_line(message.reason, 200))
+
+    def _greet(self, route: bytes, hello: Hello, frame: zmq.Frame) -> None:
+        def transmit(frames: Frames) -> None:
+            self._router.send([route, *frames])
+
+        key = bytes.fromhex(str(frame.get("User-Id")))
+        session = self._by_agent.get(hello.agent)
+        if hello.protocol != PROTOCOL or not (hello.devices or self._local):
+            transmit(aside(encode(Goodbye(f"The notebook speaks protocol {PROTOCOL}."))))
+            return
+        if session is not None and session.machine.key != key:
+            return
+        if session is not None and session.link.received and hello.session != session.id:
+            self._drop(session, "it lost touch with this notebook, and freed its ranks")
+            session = None
+        new = session is None
+        if session is None:
+            link = Link()
+
+            def send(message: Down, blob: Bytes) -> None:
+                link.send(encode(message), blob)
+
+            machine = Machine(hello, key, "", self._local, send)
+            session = self._by_agent[hello.agent] = _Session(secrets.token_bytes(16), machine, link)
+        session.machine.address = str(frame.get("Peer-Address"))
+        self._by_route.pop(session.route, None)
+        self._by_route[route], session.route = session, route
+        transmit(aside(encode(Welcome(session.id, session.link.received))))
+        session.link.attach(transmit, hello.received if hello.session == session.id else 0)
+        session.link.send_aside(encode(Ping(time.time())))
+        self._fleet.heard(session.machine)
+        if new:
+            self._fleet.joined(session.machine)
+
+    def _farewell(self, agent: bytes) -> None:
+        if agent in self._by_agent:
+            self._drop(self._by_agent[agent], "its process was killed")
+
+    def _dismiss(self, session: _Session, reason: str) -> None:
+        reason = reason.rstrip(".")
+        session.link.send_aside(encode(Goodbye(f"{reason}.")))
+        self._drop(session, reason[0].lower() + reason[1:])
+
+    def _drop(self, session: _Session, why: str) -> None:
+        self._by_agent.pop(session.machine.hello.agent, None)
+        self._by_route.pop(session.route, None)
+        session.link.close()
+        session.machine.send = lambda message, blob: None
+        self._fleet.left(session.machine, why)
+
+
+def _cannot_listen(port: int, first: int, error: Exception) -> FleetError:
+    other = f"--port {first + PORTS if first + 2 * PORTS < 65536 else first - PORTS}"
+    if "in use" in str(error).lower() or getattr(error, "winerror", None) == 10048:
+        owner = port_owner(port) or "a process of another user"
+        return FleetError(f"Port {port} is taken by {owner}. End that, or add  {other}")
+    return FleetError(f"Port {port} cannot be opened ({error}). Try  {other}")

@@ -1,0 +1,58 @@
+"""What only a notebook's front end needs from a fleet: completion, help, names and widgets."""
+
+import json
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, Literal
+
+from nbdist.coordinator.cluster import Cluster
+from nbdist.coordinator.latest import Latest
+from nbdist.coordinator.lineup import tell
+from nbdist.errors import NbdistError
+from nbdist.wire.jobs import Comm, Question
+
+PATIENCE = 5.0
+
+
+class Frontend:
+    def __init__(self, cluster: Cluster, on_comm: Callable[[int, Comm], None]) -> None:
+        """`on_comm` gets a process id and its message, on the coordinator's thread."""
+        self._service = cluster._service
+        self._fleet = self._service.fleet
+        self._fleet.on_comm = on_comm
+
+    def ranks_that_have(self, name: str) -> list[int]:
+        return [process.rank for process in self._fleet.lineup if name in process.names]
+
+    def processes(self) -> set[int]:
+        return {process.id for process in self._fleet.lineup}
+
+    def tell(self, process_id: int, comm: Comm) -> None:
+        self._service.post(
+            lambda: tell((p for p in self._fleet.lineup if p.id == process_id), comm)
+        )
+
+    def ask(
+        self,
+        ranks: Sequence[int] | None,
+        kind: Literal["complete_request", "inspect_request"],
+        content: dict[str, Any],
+    ) -> dict[str, Any] | None:
+        """The reply of the first of these ranks that is free to answer, if any is."""
+        fleet = self._fleet
+        reply: Latest[bytes] = Latest()
+
+        def send() -> bool:
+            for process in fleet.targets(ranks):
+                if process.ready and not process.machine.silent and fleet.schedule.idle(process):
+                    fleet.ask(
+                        process, Question(0, kind, json.dumps(content).encode()), reply.publish
+                    )
+                    return True
+            return False
+
+        with suppress(NbdistError, ValueError, RecursionError):
+            if self._service.call(send):
+                answer = json.loads(reply.newer(timeout=PATIENCE) or b"null")
+                return answer if isinstance(answer, dict) else None
+        return None

@@ -1,0 +1,97 @@
+"""A job is a cell or a task; a part is one rank's share of it. Here is their state and picture."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from nbdist.coordinator.lineup import Process
+from nbdist.coordinator.outputs import Outputs
+from nbdist.coordinator.records import CellResult, RankResult, RunState
+from nbdist.wire.group import Call
+from nbdist.wire.jobs import Failure, Prompt, Run
+from nbdist.wire.pipe import PipeEnd
+
+Later = Callable[[float, Callable[[], None]], object]
+"""Calls a function after so many seconds."""
+
+FAULTS = ("failed", "stopped", "interrupted", "lost")
+
+
+@dataclass(eq=False)
+class Part:
+    job: "Job"
+    process: Process
+    outputs: Outputs
+    state: RunState = "queued"
+    detail: str = ""
+    sent: float | None = None
+    """By the coordinator's steady clock."""
+    started: float | None = None
+    """By the notebook's wall clock."""
+    seconds: float = 0.0
+    failure: Failure | None = None
+    prompt: Prompt | None = None
+    calls: tuple[Call, ...] = ()
+    calls_dropped: int = 0
+    used_group: bool = False
+    stuck: bool = False
+    """It was interrupted a while ago, and has not stopped."""
+    silent_beats: int = 0
+    pipe: PipeEnd | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self.state == "done" or self.state in FAULTS
+
+
+@dataclass(eq=False)
+class Job:
+    run: Run
+    publish: Callable[[CellResult], None]
+    parts: dict[int, Part] = field(default_factory=dict)
+    open_parts: int = 0
+    epoch: int | None = None
+    """Fixed when the first part is sent, so that a fault cuts all parts off alike."""
+    notes: list[str] = field(default_factory=list)
+    verdict: str = ""
+    explained: bool = False
+    """The ranks that stopped did so because of another's failure, which is the real news."""
+    interrupted: bool = False
+    waiters: int = 0
+    """How many callers are blocked on it, and so cannot send the cell that would answer a wait."""
+    shown_output: bool = False
+    picture_due: bool = False
+
+    @property
+    def done(self) -> bool:
+        return not self.open_parts
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def picture(self, now: float, live: Callable[[Part], tuple[RunState, str]]) -> CellResult:
+        ranks = []
+        for part in self.parts.values():
+            state, detail = (part.state, part.detail) if part.ended else live(part)
+            running = part.sent is not None and not part.ended
+            ranks.append(
+                RankResult(
+                    part.process.rank,
+                    part.process.machine.name,
+                    part.process.device,
+                    state,
+                    now - (part.sent or 0.0) if running else part.seconds,
+                    part.outputs.shown(),
+                    part.failure,
+                    detail,
+                    part.prompt,
+                    part.calls,
+                    part.calls_dropped,
+                    part.started,
+                )
+            )
+        run = self.run
+        notes = tuple(self.notes)
+        return CellResult(
+            run.number, run.code, tuple(ranks), self.done, self.verdict, notes, run.trace
+        )

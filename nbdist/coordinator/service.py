@@ -1,0 +1,188 @@
+"""The coordinator's thread: it owns the fleet, the doors and this machine's agent."""
+
+import asyncio
+import subprocess
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import closing, suppress
+from typing import Any, TypeVar
+
+import msgspec
+import psutil
+
+from nbdist.coordinator.door import Door
+from nbdist.coordinator.fleet import Done, Fleet
+from nbdist.coordinator.latest import Latest
+from nbdist.coordinator.reception import Code
+from nbdist.coordinator.settings import Settings
+from nbdist.errors import FleetError, NbdistError, UsageError
+from nbdist.system import APART
+from nbdist.system.network import LOOPBACK, machine_name
+from nbdist.system.python import python_module
+from nbdist.wire.keys import KeyPair, Keyring
+from nbdist.wire.machines import BEAT, LocalAgent
+from nbdist.wire.pump import new_loop
+
+T = TypeVar("T")
+
+CLOSED = "The fleet was shut down."
+
+
+class Service:
+    def __init__(self) -> None:
+        self._loop = new_loop()
+        self._loop.set_exception_handler(self._bug)
+        self.fleet = Fleet(time.monotonic, self._loop.call_later)
+        self.closed = False
+        self._own_door: Door | None = None
+        self._door: Door | None = None
+        self._agent: subprocess.Popen[bytes] | None = None
+        self._agent_keys = KeyPair.fresh()
+        self._keys = KeyPair.fresh()
+        self._loop.call_soon(self._beat)
+        self._thread = threading.Thread(target=self._run, name="nbdist-coordinator", daemon=True)
+        self._thread.start()
+
+    def post(self, function: Callable[..., object], *arguments: Any) -> None:
+        """Call it on the coordinator's thread, if that still runs."""
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(function, *arguments)
+
+    def call(self, function: Callable[[], T]) -> T:
+        """Call it on the coordinator's thread, and wait for what it returns or raises."""
+        outcome: Latest[tuple[T] | Exception] = Latest()
+
+        def attempt() -> None:
+            try:
+                outcome.publish((function(),))
+            except Exception as error:
+                outcome.publish(error)
+
+        if not self.closed:
+            self.post(attempt)
+        while (result := outcome.newer(timeout=0 if self.closed else BEAT)) is None:
+            if self.closed:
+                raise UsageError(f"{CLOSED} Start a new one with %dist_init or Cluster().")
+        if isinstance(result, Exception):
+            raise result
+        return result[0]
+
+    def configure(self, settings: Settings, done: Done) -> None:
+        """From any thread. `done` is called on the coordinator's."""
+        self.post(self._configure, settings, done)
+
+    def withdraw(self) -> None:
+        """Nobody waits for the request any longer, so its code is no longer good."""
+        self.fleet.withdraw()
+        if self._door is not None:
+            self._door.reception.code = None
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self.post(self._shut)
+        self._thread.join()
+
+    def _configure(self, settings: Settings, done: Done) -> None:
+        def answer(error: NbdistError | None) -> None:
+            if error is None and not settings.workers and self._door is not None:
+                door, self._door = self._door, None
+                self._loop.call_soon(door.close, "The notebook no longer wants workers.")
+            done(error)
+
+        try:
+            if settings.workers:
+                self._open_door(settings)
+            if settings.local.each:
+                self.fleet.roster.reserved = machine_name()
+                self._start_agent()
+        except (NbdistError, OSError) as error:
+            answer(error if isinstance(error, NbdistError) else FleetError(str(error)))
+        else:
+            self.fleet.configure(settings, answer)
+
+    def _open_door(self, settings: Settings) -> None:
+        old = self._door
+        if old is None or (old.address, old.port) != (settings.address, settings.port):
+            keyring = Keyring()
+            moved = f"The notebook has moved to {settings.address}:{settings.port}."
+            if old is not None and abs(old.port - settings.port) < 2:
+                old.close(moved)  # it is in the way; otherwise it stays until the new one is open
+                old = self._door = None
+            self._door = Door(
+                self.fleet,
+                settings.address,
+                settings.port,
+                keyring.identity(),
+                keyring,
+                lambda key: keyring.knows("worker", key),
+            )
+            if old is not None:
+                old.close(moved)
+        assert self._door is not None
+        self._door.reception.code = Code(settings.code)
+
+    def _start_agent(self) -> None:
+        if self._own_door is None:
+            trusts = self._agent_keys.public.__eq__
+            self._own_door = Door(self.fleet, LOOPBACK, None, self._keys, None, trusts)
+        if self._agent is not None and self._agent.poll() is None:
+            return
+        door, parent = self._own_door, psutil.Process().pid
+        orders = LocalAgent(
+            door.port, door.pairing_port, self._agent_keys, self._keys.public, parent
+        )
+        self._agent = agent = subprocess.Popen(
+            python_module("nbdist.worker.local"),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            **APART,
+        )
+
+        def watch() -> None:
+            _, stderr = agent.communicate(msgspec.json.encode(orders) + b"\n")
+            self.post(self._agent_ended, stderr.decode(errors="replace")[-2000:].strip())
+
+        self._watcher = threading.Thread(target=watch, name="nbdist-agent", daemon=True)
+        self._watcher.start()
+
+    def _agent_ended(self, stderr: str) -> None:
+        why = f"its agent ended{':' * bool(stderr)} {stderr}".strip()
+        if local := self.fleet.roster.local:
+            self.fleet.left(local, why)
+        elif self.fleet.request is not None:
+            self.fleet.abandon(f"This machine could not start its ranks: {why}")
+
+    def _beat(self) -> None:
+        self._loop.call_later(BEAT, self._beat)
+        self.fleet.beat()
+        for door in filter(None, (self._own_door, self._door)):
+            door.beat()
+
+    def _bug(self, _: object, context: dict[str, Any]) -> None:
+        """A fault of our own must fail the cells that it might otherwise leave hanging."""
+        error = context.get("exception")
+        if isinstance(error, Exception) and not isinstance(error, OSError):
+            trace = "".join(traceback.format_exception(error))
+            self.fleet.abandon(f"nbdist met a fault of its own. Please report it:\n{trace}")
+
+    def _shut(self) -> None:
+        try:
+            self.fleet.abandon(CLOSED)
+            for door in filter(None, (self._door, self._own_door)):
+                door.close("The notebook said goodbye.")
+        finally:
+            for task in asyncio.all_tasks():
+                task.cancel()
+            self._loop.call_soon(self._loop.call_soon, self._loop.stop)
+
+    def _run(self) -> None:
+        with closing(self._loop):
+            self._loop.run_forever()
+        if self._agent is not None:
+            self._watcher.join(10)
+            self._agent.kill()  # if it is frozen; its warden then ends the ranks
+            self._watcher.join()

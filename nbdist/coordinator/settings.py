@@ -1,0 +1,94 @@
+"""What a fleet is asked to be, checked once so that nothing later has to."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, cast
+
+from nbdist.errors import UsageError
+from nbdist.flags import nearest, read_numbers
+from nbdist.system.devices import Devices, hardware, pick
+from nbdist.system.network import LOOPBACK, addresses
+from nbdist.wire.address import check_port, read_address
+from nbdist.wire.jobs import Listen
+from nbdist.wire.machines import DEFAULT_PORT, PORTS
+from nbdist.wire.pairing import new_code, read_code
+
+Backend = Literal["auto", "gloo", "nccl", "zmq"]
+BACKENDS = ("auto", "gloo", "nccl", "zmq")
+EVERY_ADDRESS = "0.0.0.0"
+
+
+@dataclass(frozen=True)
+class Settings:
+    local: Devices
+    workers: int = 0
+    address: str = EVERY_ADDRESS
+    port: int = DEFAULT_PORT
+    backend: Backend = "auto"
+    check: bool = True
+    grace: float = 600.0
+    wait: float | None = None
+    code: str = ""
+
+    @property
+    def listen(self) -> Listen:
+        if not self.workers:
+            return Listen(LOOPBACK, None)
+        address = LOOPBACK if self.address.startswith("127.") else EVERY_ADDRESS
+        return Listen(address, (self.port + 2, self.port + PORTS - 1))
+
+
+def settle(
+    num_processes: int | None,
+    workers: int,
+    port: int | None,
+    master_addr: str | None,
+    gpu_ids: str | Sequence[int] | None,
+    device: str | None,
+    backend: str,
+    wait: float | None,
+    grace: float,
+    code: str | None,
+    check: bool,
+) -> Settings:
+    for flag, value in (("-n", num_processes), ("--workers", workers), ("--wait", wait)):
+        if value is not None and not value >= 0:
+            raise UsageError(f"{flag} cannot be {value}. Give 0 or more.")
+    if not grace > 0:
+        raise UsageError(f"--grace cannot be {grace}. Give a number of seconds above 0.")
+    if num_processes == 0 and not workers:
+        raise UsageError("-n 0 without --workers leaves no rank at all. Give -n 2, or --workers 1.")
+    engine = backend.strip().lower()
+    if engine not in BACKENDS:
+        hint = nearest(engine, BACKENDS) or f"Say {', '.join(BACKENDS[:-1])} or {BACKENDS[-1]}."
+        raise UsageError(f"{backend!r} is not a backend. {hint}")
+
+    ids = read_numbers(gpu_ids, "GPUs") if isinstance(gpu_ids, str) else gpu_ids
+    if num_processes is None:
+        num_processes = len(ids) if ids else 0 if workers else 2
+    if not num_processes and (ids or device):
+        raise UsageError(
+            "--device and --gpu-ids are for this machine's ranks, and it has none. "
+            "Add -n 1, or give the flag to the worker's own command."
+        )
+    local = pick(num_processes, ids, device, hardware()) if num_processes else Devices(())
+
+    address, port = _where(master_addr, port) if workers else (LOOPBACK, DEFAULT_PORT)
+    typed = code or os.environ.get("NBDIST_CODE", "").strip()
+    code = (read_code(str(typed)) if typed else new_code()) if workers else ""
+    return Settings(local, workers, address, port, cast(Backend, engine), check, grace, wait, code)
+
+
+def _where(master_addr: str | None, port: int | None) -> tuple[str, int]:
+    if master_addr is None:
+        return EVERY_ADDRESS, check_port(DEFAULT_PORT if port is None else port)
+    host, port = read_address(master_addr, port)
+    host = LOOPBACK if host.lower() == "localhost" else host
+    own = addresses()
+    if host != EVERY_ADDRESS and not host.startswith("127.") and host not in own:
+        raise UsageError(
+            f"{host} is not an IP address of this machine, which has "
+            f"{', '.join((*own, LOOPBACK))}. Give one of them, or leave --master-addr out."
+        )
+    return host, port

@@ -1,0 +1,94 @@
+"""Ends a job early: on an interrupt, at its timeout, or when a machine has been silent too long."""
+
+from collections.abc import Callable
+
+from nbdist.coordinator.forming import Forming
+from nbdist.coordinator.jobs import Job, Later, Part
+from nbdist.coordinator.lineup import Process, tell
+from nbdist.coordinator.schedule import Schedule
+from nbdist.wire.jobs import Interrupt
+from nbdist.wire.machines import BEAT
+
+STUCK = 1.0
+"""Seconds after an interrupt at which a rank that goes on is called stuck."""
+
+TIMEOUT_PATIENCE = 3.0
+
+
+class Stopping:
+    def __init__(
+        self, schedule: Schedule, forming: Forming, later: Later, restart: Callable[[Process], None]
+    ) -> None:
+        self._schedule, self._forming = schedule, forming
+        self._later, self._restart = later, restart
+
+    def interrupt(self, job: Job, restart_stuck: bool = True) -> None:
+        """A rank is restarted only after the user has been told that it is stuck."""
+        job.interrupted = True
+        for part in _open(job):
+            process = part.process
+            holder = self._schedule.desk(process).current
+            if process.machine.silent:
+                self.give_up(part, f"{process.machine.name} does not answer, so it was given up.")
+            elif restart_stuck and holder and holder.stuck and job.run.task is None:
+                self._restart(process)
+            elif part.sent is None:
+                self._schedule.end(part, "interrupted", "before it started")
+            else:
+                self._signal(part)
+
+    def time_out(self, job_id: int, seconds: float) -> None:
+        job = self._schedule.jobs.get(job_id)
+        if job is None:
+            return
+        job.note(f"The cell timed out after {seconds:g} s (--timeout), and was interrupted.")
+        self.interrupt(job, restart_stuck=False)
+
+        def give_up_the_rest() -> None:
+            for part in _open(job):
+                self.give_up(part, f"Rank {part.process.rank} did not stop, and is still running.")
+
+        self._later(TIMEOUT_PATIENCE, give_up_the_rest)
+
+    def beat(self, grace: float) -> None:
+        held_by = next((p for p in self._forming.awaited() if p.machine.silent), None)
+        for job in list(self._schedule.jobs.values()):
+            for part in _open(job):
+                waits_for_group = part.sent is None and job.run.task is None
+                machine = (held_by if held_by and waits_for_group else part.process).machine
+                part.silent_beats = part.silent_beats + 1 if machine.silent else 0
+                if part.silent_beats * BEAT >= grace:
+                    self.give_up(
+                        part,
+                        f"{machine.name} was silent for {grace:g} s (--grace). Wait for it to "
+                        "return, or run %dist_init again to go on without it.",
+                    )
+
+    def give_up(self, part: Part, detail: str) -> None:
+        """Go on without a rank's answer. The rank is kept, and told to stop."""
+        job = part.job
+        job.explained = True
+        if part.sent is not None:
+            self._signal(part)
+        if job.epoch is not None:
+            self._schedule.heal(f"{part.process} was given up.")
+        self._schedule.end(part, "lost", detail)
+
+    def _signal(self, part: Part) -> None:
+        tell([part.process], Interrupt(part.job.run.job))
+
+        def call_it_stuck() -> None:
+            process = part.process
+            if not self._schedule.runs(part):
+                return
+            if process.machine.quiet > 1:  # it may not have heard yet
+                self._later(STUCK, call_it_stuck)
+            else:
+                part.stuck = True
+                self._schedule.changed(part.job)
+
+        self._later(STUCK, call_it_stuck)
+
+
+def _open(job: Job) -> list[Part]:
+    return [part for part in job.parts.values() if not part.ended]

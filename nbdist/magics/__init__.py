@@ -1,0 +1,34 @@
+"""The magics: each parses its line, calls the Cluster, and shows a view."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from nbdist.magics import editor, hints, mode
+from nbdist.magics.cells import CellMagics
+from nbdist.magics.data import DataMagics
+from nbdist.magics.fleet import FleetMagics
+from nbdist.magics.notebook import Notebook
+
+_ALIASES = {  # the names that the nbdistributed package uses
+    "dist_debug": ("dist_status", ""),
+    "dist_sync_ide": ("dist_status", ""),
+    "timeline_debug": ("dist_timeline", ""),
+    "timeline_clear": ("dist_timeline", "--clear"),
+}
+
+_loaded = ExitStack()
+
+
+def load(shell: Any) -> None:
+    _loaded.close()
+    notebook = Notebook(shell)
+    shell.register_magics(FleetMagics(notebook), CellMagics(notebook), DataMagics(notebook))
+    for alias, (name, flags) in _ALIASES.items():
+        shell.magics_manager.register_alias(alias, name, magic_params=flags or None)
+    for feature in (mode, editor, hints):
+        _loaded.enter_context(feature.installed(notebook))
+    _loaded.callback(notebook.shutdown)
+
+
+def unload(shell: Any) -> None:
+    _loaded.close()

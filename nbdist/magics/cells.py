@@ -1,0 +1,151 @@
+"""Magics that run cells on the ranks."""
+
+import getpass
+import threading
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from IPython.core.error import StdinNotImplementedError
+from IPython.core.magic import cell_magic, line_magic, magics_class
+
+from nbdist.coordinator.records import CellError, CellResult, RankResult
+from nbdist.coordinator.stopping import STUCK
+from nbdist.magics.hints import with_push_hints
+from nbdist.magics.lines import flag, seconds, takes
+from nbdist.magics.notebook import NotebookMagics
+
+_OPTIONS = (
+    flag("--each-machine", action="store_true", help="run it on one rank of each machine"),
+    flag("--timeout", type=seconds, metavar="SECONDS", help="interrupt it then (default: never)"),
+    flag("--background", action="store_true", help="free the notebook; see %%dist_wait"),
+    flag("--trace", action="store_true", help="draw each collective with its real values"),
+)
+_SPEC = "0, or 0,2 or 0-3 or [0, 2-3]"
+
+
+@magics_class
+class CellMagics(NotebookMagics):
+    @cell_magic
+    @takes(flag("--ranks", "--rank", nargs="+", metavar="SPEC", help=_SPEC), *_OPTIONS, prefix="%%")
+    def distributed(self, flags: Namespace, cell: str) -> None:
+        """Run the cell on every rank. If it fails on any of them, it fails here.
+
+        Each rank has torch, dist, rank, world_size, local_rank and device.
+        """
+        self._run(flags, cell)
+
+    @cell_magic
+    @takes(flag("ranks", nargs="+", metavar="SPEC", help=_SPEC), *_OPTIONS, prefix="%%")
+    def rank(self, flags: Namespace, cell: str) -> None:
+        """Run the cell on some ranks: short for %%distributed --ranks SPEC."""
+        self._run(flags, cell)
+
+    @cell_magic
+    @takes(prefix="%%")
+    def local(self, flags: Namespace, cell: str) -> None:
+        """Run the cell here in the notebook, even under %dist_mode -e."""
+        # Only a direct call gets here: mode.py takes this line off a cell before it runs.
+        self.notebook.shell.run_cell(cell).raise_error()
+
+    @line_magic
+    @takes()
+    def sync(self, flags: Namespace) -> None:
+        """Wait until every rank has finished its cells and passed a barrier."""
+        cluster = self.notebook.cluster
+        cluster.sync()
+        print(f"All {cluster.world_size} ranks are in step." if cluster.world_size > 1 else "Done.")
+
+    @line_magic
+    @takes()
+    def dist_wait(self, flags: Namespace) -> None:
+        """Wait for the --background cells, and fail if one of them has failed."""
+        background = self.notebook.background
+        if not background:
+            print("No background cell is running.")
+        for cell, shower in list(background.items()):
+            try:
+                cell.wait(on_input=_ask)
+            finally:
+                if cell.done:
+                    shower.join()
+                    del background[cell]
+
+    @line_magic
+    @takes()
+    def dist_interrupt(self, flags: Namespace) -> None:
+        """Interrupt the --background cells. Run again, it restarts a rank that is stuck."""
+        background = self.notebook.background
+        running = [cell for cell in background if not cell.done]
+        if not running:
+            print("No background cell is running.")
+        for cell in reversed(running):  # the queued ones first, or they would start
+            cell.interrupt()
+        deadline = time.monotonic() + STUCK + 2
+        for cell in running:
+            background[cell].join(max(deadline - time.monotonic(), 0))
+            result = cell.result
+            if result.done:
+                del background[cell]
+            print(f"Cell {result.number} {'was interrupted' if result.done else 'still runs'}.")
+            for rank in result.ranks if not result.done else ():
+                if rank.state in ("running", "silent") and rank.detail:
+                    print(rank.detail)
+
+    def _run(self, flags: Namespace, code: str) -> None:
+        from nbdist.views.panel import Panel
+
+        notebook = self.notebook
+        cluster = notebook.cluster
+        options: dict[str, Any] = {
+            "ranks": flags.ranks and " ".join(flags.ranks),
+            "each_machine": flags.each_machine,
+            "timeout": flags.timeout,
+            "trace": flags.trace,
+            "number": notebook.cell_number,
+        }
+        panel = Panel()
+
+        def show(result: CellResult) -> None:
+            panel.update(with_push_hints(result, notebook.shell.user_ns))
+
+        if not flags.background:
+            with _briefly():
+                cluster.run(code, on_update=show, on_input=_ask, **options)
+            return
+        cell = cluster.submit(code, **options)
+        updates = cell.updates()
+        show(next(updates))
+        shower = threading.Thread(
+            target=_each, args=(show, updates), name="nbdist-panel", daemon=True
+        )
+        shower.start()
+        notebook.background = {c: t for c, t in notebook.background.items() if not c.result.ok}
+        notebook.background[cell] = shower
+
+
+def _each(show: Callable[[CellResult], None], updates: Iterator[CellResult]) -> None:
+    for result in updates:
+        show(result)
+
+
+@contextmanager
+def _briefly() -> Iterator[None]:
+    """The panel above has said it all, so the cell's error takes one line."""
+    try:
+        yield
+    except CellError as error:
+        line = f"CellError: {str(error).splitlines()[0].rstrip(':')}"
+        error._render_traceback_ = lambda: [line]  # type: ignore[method-assign]
+        raise
+
+
+def _ask(rank: RankResult) -> str | None:
+    assert rank.prompt is not None
+    ask = getpass.getpass if rank.prompt.password else input
+    try:
+        return ask(f"[rank {rank.rank}] {rank.prompt.text}")
+    except (EOFError, StdinNotImplementedError):
+        return None

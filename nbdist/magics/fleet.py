@@ -1,0 +1,148 @@
+"""Magics that start, show and end the fleet."""
+
+import json
+from argparse import SUPPRESS, Namespace
+from pathlib import Path
+
+from IPython.core.magic import line_magic, magics_class
+
+from nbdist.coordinator.cluster import Cluster
+from nbdist.errors import UsageError
+from nbdist.magics.lines import flag, seconds, takes
+from nbdist.magics.notebook import NotebookMagics
+
+
+@magics_class
+class FleetMagics(NotebookMagics):
+    @line_magic
+    @takes(
+        flag(
+            "-n",
+            "--num-processes",
+            type=int,
+            metavar="N",
+            help="ranks on this machine (default: 2, or 0 with --workers)",
+        ),
+        flag("-w", "--workers", type=int, default=0, metavar="N", help="machines to wait for"),
+        flag("--port", type=int, help="the port that workers dial (default: 12355)"),
+        flag("-a", "--master-addr", metavar="IP", help="the address to listen on and show"),
+        flag("-g", "--gpu-ids", nargs="+", metavar="IDS", help="this machine's cards, such as 0,2"),
+        flag("--device", help="for this machine's ranks: cuda, cuda:N, mps or cpu"),
+        flag("--backend", default="auto", help="auto (the default), gloo, zmq or nccl"),
+        flag("--wait", type=seconds, metavar="SECONDS", help="for workers (default: for ever)"),
+        flag(
+            "--grace",
+            type=seconds,
+            default=600.0,
+            metavar="SECONDS",
+            help="that a cell waits for a silent worker (default: 600)",
+        ),
+        flag("-t", "--timeout", dest="grace", type=seconds, default=SUPPRESS, help=SUPPRESS),
+        flag("--code", nargs="+", help="six digits to pair by (default: NBDIST_CODE, or random)"),
+        flag(
+            "--no-check",
+            dest="check",
+            action="store_false",
+            help="do not compare the ranks' calls before moving data",
+        ),
+    )
+    def dist_init(self, flags: Namespace) -> None:
+        """Start the fleet, and return when its group works.
+
+            %dist_init -n 2               two ranks on this machine
+            %dist_init --workers 2        two other machines; shows the line to run on each
+            %dist_init -n 1 --workers 1   this machine is rank 0, the other one rank 1
+
+        Run again, it keeps each rank whose machine, number and device stay the same.
+        """
+        from nbdist.views.status import StatusView
+
+        options = vars(flags)
+        options["on_status"] = StatusView().update
+        for name in ("gpu_ids", "code"):
+            options[name] = options[name] and " ".join(options[name])
+        if self.notebook.running is None:
+            self.notebook.adopt(Cluster(**options))
+        else:
+            self.notebook.running.configure(**options)
+            self.notebook.forget_dead_widgets()
+
+    @line_magic
+    @takes()
+    def dist_status(self, flags: Namespace) -> None:
+        """Show the machines, ranks, devices, engine and links, live while it is on screen."""
+        from nbdist.views.status import show_dashboard
+
+        cluster = self.notebook.cluster
+        show_dashboard(lambda: cluster.status(measure=True))
+
+    @line_magic
+    @takes()
+    def dist_reset(self, flags: Namespace) -> None:
+        """Start fresh rank processes on the same machines. Their variables are lost."""
+        from nbdist.views.status import StatusView
+
+        self.notebook.cluster.reset(on_status=StatusView().update)
+        self.notebook.forget_dead_widgets()
+
+    @line_magic
+    @takes()
+    def dist_shutdown(self, flags: Namespace) -> None:
+        """End the fleet. Workers free their ranks and wait for the next %dist_init."""
+        there = self.notebook.running is not None
+        self.notebook.shutdown()
+        print("The fleet is shut down." if there else "There is no fleet to shut down.")
+
+    @line_magic
+    @takes(
+        flag("-e", "--enable", dest="on", action="store_const", const=True, help="turn it on"),
+        flag("-d", "--disable", dest="on", action="store_const", const=False, help="turn it off"),
+    )
+    def dist_mode(self, flags: Namespace) -> None:
+        """Send plain cells to the ranks too, as if each began with %%distributed.
+
+        A cell that begins with %%local, or uses one of nbdist's line magics, stays here.
+        """
+        if flags.on is not None:
+            self.notebook.plain_cells_go_to_ranks = flags.on
+        if self.notebook.plain_cells_go_to_ranks:
+            print("Plain cells run on the ranks. Begin one with %%local to run it here.")
+        else:
+            print("Plain cells run here, in the notebook.")
+
+    @line_magic
+    @takes(
+        flag("--save", metavar="FILE", help="write Chrome trace JSON, which Perfetto opens"),
+        flag("--clear", action="store_true", help="forget the cells so far"),
+    )
+    def dist_timeline(self, flags: Namespace) -> None:
+        """Show each rank's cells and collectives over time."""
+        from nbdist.views.timeline import show_timeline
+
+        if flags.save:
+            self._save_timeline(flags.save)
+        if flags.clear:
+            self.notebook.cluster.timeline(clear=True)
+            print("The timeline is cleared.")
+        if not (flags.save or flags.clear):
+            show_timeline(self.notebook.cluster.timeline())
+
+    @line_magic
+    @takes(flag("file", nargs="?", default="timeline.json", metavar="FILE"))
+    def timeline_save(self, flags: Namespace) -> None:
+        """The same as %dist_timeline --save FILE (default: timeline.json)."""
+        self._save_timeline(flags.file)
+
+    def _save_timeline(self, name: str) -> None:
+        from nbdist.views.timeline import chrome_trace
+
+        path = Path(name).expanduser()
+        trace = json.dumps(chrome_trace(self.notebook.cluster.timeline()))
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(trace, encoding="utf-8")
+        except OSError as error:
+            raise UsageError(
+                f"{path} cannot be written ({error.strerror}). Name another."
+            ) from None
+        print(f"Saved the timeline to {path}. Open it in Perfetto or chrome://tracing.")

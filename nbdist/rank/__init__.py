@@ -1,0 +1,1 @@
+"""What lives inside a rank's process: a real ipykernel, and its place in the group."""

@@ -1,0 +1,31 @@
+"""A rank's process. Its agent starts it, with its orders on standard input."""
+
+import faulthandler
+import os
+import sys
+
+import msgspec
+
+from nbdist.rank.channel import Channel
+from nbdist.wire.machines import RankOrders
+
+
+def main() -> None:
+    orders = msgspec.json.decode(sys.stdin.buffer.readline(), type=RankOrders)
+    faulthandler.enable(all_threads=False)
+    sys.argv[:] = ["nbdist-rank"]
+    channel = Channel(orders)  # first, so that the process ends with its agent from here on
+
+    from nbdist.rank.app import run
+
+    try:
+        run(orders, channel)
+    except Exception:
+        import traceback
+
+        traceback.print_exc(file=sys.__stderr__)
+        os._exit(1)
+    os._exit(0)  # a cell said exit(); its threads must not keep a deaf rank alive
+
+
+main()

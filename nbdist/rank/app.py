@@ -1,0 +1,112 @@
+"""Starts the rank's kernel: a stock ipykernel, with encrypted sockets and no files of its own."""
+
+import json
+import logging
+import os
+import secrets
+import sys
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+import zmq
+from ipykernel.iostream import OutStream
+from ipykernel.ipkernel import IPythonKernel
+from ipykernel.kernelapp import IPKernelApp
+from traitlets import Type
+from traitlets.config import Config
+
+from nbdist.rank.channel import Channel
+from nbdist.rank.rank import Rank
+from nbdist.rank.shell import RankShell
+from nbdist.system.home import private_folder
+from nbdist.system.network import LOOPBACK
+from nbdist.wire.jobs import Run
+from nbdist.wire.machines import Booted, RankOrders
+
+
+class Stream(OutStream):
+    """sys.stdout and sys.stderr."""
+
+    flush_interval = 0.01
+    witness: Callable[[str], None] | None = None
+
+    def fileno(self) -> int:
+        """The pipe that the agent drains, for a subprocess to write to."""
+        return 1 if self.name == "stdout" else 2
+
+    def write(self, string: str) -> int | None:  # type: ignore[override]
+        written = super().write(string)
+        if self.witness is not None:
+            self.witness(string)
+        return written
+
+
+class RankKernel(IPythonKernel):
+    shell_class = Type(RankShell)
+    rank: Rank
+
+    def pre_handler_hook(self) -> None:
+        """ipykernel lets Ctrl+C land anywhere in a handler. Here, Interrupts decides."""
+
+    def post_handler_hook(self) -> None:
+        pass
+
+    @contextmanager
+    def _cancel_on_sigint(self, future: Any) -> Iterator[None]:
+        with self.rank.interrupts.awaiting(future):
+            yield
+
+    async def do_execute(  # type: ignore[override]
+        self, code: str, *, cell_meta: dict[str, Any], **_: Any
+    ) -> dict[str, Any]:
+        run = msgspec.convert({**cell_meta["nbdist"], "code": code}, Run)
+        execute: Callable[..., Awaitable[object]] = super().do_execute
+        await self.rank.run(run, lambda: execute(code, False, run.number > 0, None, True))
+        # The outcome has gone by the side channel.
+        return {"status": "ok", "execution_count": run.number}
+
+
+class _App(IPKernelApp):
+    """Its connection info goes to the agent, and never to a file."""
+
+    def init_connection_file(self) -> None:
+        self.ip = LOOPBACK
+        self.curve_publickey, self.curve_secretkey = zmq.curve_keypair()
+        self.session.key = secrets.token_hex(32).encode()
+
+    def write_connection_file(self, **kwargs: Any) -> None:
+        pass
+
+    def log_connection_info(self) -> None:
+        pass
+
+    def load_config_file(self, *args: Any, **kwargs: Any) -> None:
+        """A rank is the same on every machine, whatever its user's IPython settings are."""
+
+    def init_iopub(self, context: Any) -> None:
+        context.sndhwm = 0  # at its default, a burst of output is silently dropped
+        super().init_iopub(context)  # type: ignore[no-untyped-call]
+
+
+def run(orders: RankOrders, channel: Channel) -> None:
+    config = Config()
+    config.HistoryManager.enabled = False
+    config.InteractiveShell.display_page = True
+    config.Kernel._execute_sleep = 0.0
+    os.environ["IPYTHONDIR"] = str(private_folder("ipython"))
+    app = _App.instance(
+        config=config,
+        kernel_class=RankKernel,
+        outstream_class=f"{__name__}.Stream",
+        capture_fd_output=False,
+        log_level=logging.ERROR,
+    )
+    app.initialize([])  # type: ignore[no-untyped-call]
+    assert isinstance(sys.stderr, Stream)
+    sys.stderr.witness = channel.note_stderr
+    info = {**app.get_connection_info(), "key": app.session.key.decode()}
+    channel.send(Booted(json.dumps(info).encode()))
+    app.kernel.rank = Rank(orders.start, channel, app.kernel.shell)
+    app.start()  # type: ignore[no-untyped-call]

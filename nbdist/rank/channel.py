@@ -1,0 +1,81 @@
+"""The side channel to the agent, which works while the kernel is busy, and the notes beside it."""
+
+import os
+import socket
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from queue import SimpleQueue
+
+from nbdist.system import Family, flush_c_streams
+from nbdist.system.network import LOOPBACK
+from nbdist.wire.frames import frame, read_frame_blocking
+from nbdist.wire.jobs import FromRank, ToRank
+from nbdist.wire.machines import Booted, RankOrders
+from nbdist.wire.message import MAX_MESSAGE, Bytes, Decoder
+
+_read: Decoder[ToRank] = Decoder(ToRank)
+
+
+class Channel:
+    def __init__(self, orders: RankOrders) -> None:
+        self._token = orders.token
+        # Copies, because a cell may close or redirect the originals.
+        self._stdout, self._stderr = os.dup(1), os.dup(2)
+        self._socket = socket.socket()
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        self._socket.connect((LOOPBACK, orders.port))
+        self._socket.sendall(orders.token)
+        # A thread does the writing, so that Ctrl+C never lands in the middle of a frame.
+        self._outgoing: SimpleQueue[bytes] = SimpleQueue()
+        self._handle: Callable[[ToRank, Bytes], None] | None = None
+        self._early: list[tuple[ToRank, Bytes]] = []
+        self._lock = threading.Lock()
+        for target in (self._write, self._listen):
+            threading.Thread(target=target, name="nbdist-channel", daemon=True).start()
+
+    def send(self, message: FromRank | Booted, blob: Bytes = b"") -> None:
+        self._outgoing.put(frame(message, blob))
+
+    def deliver_to(self, handle: Callable[[ToRank, Bytes], None]) -> None:
+        with self._lock:
+            self._handle = handle
+            for message, blob in self._early:
+                handle(message, blob)
+            self._early.clear()
+
+    def note_stderr(self, text: str) -> None:
+        """Leave these words where the agent finds them even if we die in the next instant."""
+        words = text[-255:].encode(errors="replace")[-255:]
+        if words:
+            os.write(self._stderr, self._token + bytes([len(words)]) + words)
+
+    def mark_end_of_output(self) -> None:
+        flush_c_streams()
+        for descriptor in (self._stdout, self._stderr):
+            os.write(descriptor, self._token + b"\0")
+
+    def _write(self) -> None:
+        with suppress(OSError):
+            while True:
+                self._socket.sendall(self._outgoing.get())
+
+    def _listen(self) -> None:
+        stream = self._socket.makefile("rb")
+        try:
+            while True:
+                try:
+                    body, blob = read_frame_blocking(stream, MAX_MESSAGE)
+                except (EOFError, OSError):
+                    break  # the agent is gone
+                with self._lock:
+                    if self._handle is None:
+                        self._early.append((_read(body), blob))
+                    else:
+                        self._handle(_read(body), blob)
+            Family.end_by_id(os.getpid())
+        except BaseException:
+            os.write(self._stderr, traceback.format_exc().encode(errors="replace"))
+        finally:
+            os._exit(1)  # a rank that cannot hear would hang its cells; a dead one is replaced

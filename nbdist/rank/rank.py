@@ -1,0 +1,174 @@
+"""Runs the jobs that reach a rank, and routes what comes by the side channel."""
+
+import os
+import re
+import sys
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+
+from nbdist.errors import TransferError
+from nbdist.group.build import probe
+from nbdist.group.member import Member
+from nbdist.rank import previews, spawning
+from nbdist.rank.channel import Channel
+from nbdist.rank.interrupts import Interrupts
+from nbdist.rank.reloading import Reloader
+from nbdist.rank.seating import take_device, take_seat
+from nbdist.rank.shell import INTERRUPTS, RankShell
+from nbdist.rank.transfers import TASKS
+from nbdist.wire import jobs as j
+from nbdist.wire.machines import Start
+from nbdist.wire.message import Bytes
+from nbdist.wire.pipe import PipeEnd
+
+_POST_MORTEM = re.compile(r"\s*%?(debug|tb)\b|.*\b(pdb\.(pm|post_mortem)|sys\.last_)", re.DOTALL)
+
+
+class Rank:
+    def __init__(self, start: Start, channel: Channel, shell: RankShell) -> None:
+        self.interrupts = Interrupts()
+        self._channel, self._shell = channel, shell
+        self._workdir = Path.cwd()
+        self._device, self._device_name, self._warning = take_device(start.device)
+        self._build = probe()
+        listen = start.listen
+        self._member = Member(
+            listen=listen.address, ports=listen.span, send=channel.send, cell_of=shell.cell_of
+        )
+        self._reloader = Reloader(self._workdir)
+        self._seat: j.Seat | None = None
+        self._seat_taken: j.Seat | None = None
+        self._pipes: dict[int, PipeEnd] = {}
+        self._names: set[str] = set()
+        shell.explain = self._member.explain
+        previews.install(shell)
+        spawning.install()
+        self._say_ready(listen)
+        channel.deliver_to(self._handle)
+
+    async def run(self, run: j.Run, execute: Callable[[], Awaitable[object]]) -> None:
+        """On the main thread. However it goes, the agent hears Started and then Finished."""
+        shell = self._shell
+        shell.in_cell = run.task is None
+        pipe = self._open_pipe(run.job) if run.task else None
+        error: BaseException | None = None
+        try:
+            try:
+                self.interrupts.arm(run.job)
+                self._channel.send(j.Started(run.job, time.time()))
+                self._prepare(run)
+                if pipe is not None:
+                    self._task(run, pipe)
+                else:
+                    await execute()
+                    result = shell.last_execution_result
+                    error = result and (result.error_before_exec or result.error_in_exec)
+            finally:
+                self.interrupts.job = None
+        except BaseException as raised:
+            self.interrupts.job = None
+            error = raised
+        self._pipes.pop(run.job, None)
+        finished = self._outcome(run, error)
+        shell.print_drawn()
+        shell.in_cell = False
+        self._channel.mark_end_of_output()
+        self._channel.send(finished)
+
+    def _prepare(self, run: j.Run) -> None:
+        self._member.begin(run.job, run.epoch, run.trace)
+        seat = self._seat
+        if seat is not None and seat != self._seat_taken:
+            take_seat(seat, self._device, self._shell.user_ns)
+            self._seat_taken = seat
+        if run.task is None:
+            if not _POST_MORTEM.match(run.code):
+                self._shell.forget_failure()
+            self._shell.last_execution_result = None
+            self._shell.execution_count = run.number or self._shell.execution_count
+        for line in self._reloader.refresh():
+            print(line, file=sys.stderr)
+
+    def _outcome(self, run: j.Run, error: BaseException | None) -> j.Finished:
+        ended = self._member.end()
+        finished = partial(
+            j.Finished,
+            run.job,
+            time.time(),
+            used_group=ended.used,
+            calls=ended.calls,
+            calls_dropped=ended.dropped,
+            names=self._new_names(),
+        )
+        if error is None:
+            return finished("done")
+        explanation = self._member.explain(error)
+        failure = self._shell.failure(error)
+        if isinstance(error, INTERRUPTS):
+            return finished("interrupted", failure)
+        if explanation is not None:
+            return finished("stopped", j.Failure("GroupError", explanation, ()))
+        return finished("failed", failure)
+
+    def _new_names(self) -> tuple[str, ...] | None:
+        hidden = self._shell.user_ns_hidden
+        names = {
+            name
+            for name in list(self._shell.user_ns)
+            if isinstance(name, str) and name[:1] != "_" and name not in hidden
+        }
+        before, self._names = self._names, names
+        return None if names == before else tuple(name for name in names if name.isidentifier())
+
+    def _open_pipe(self, job: int) -> PipeEnd:
+        send = self._channel.send
+        self._pipes[job] = PipeEnd(partial(send, j.Piped(job)), lambda n: send(j.Taken(job, n)))
+        return self._pipes[job]
+
+    def _task(self, run: j.Run, pipe: PipeEnd) -> None:
+        TASKS[run.task or ""](pipe, self._shell.user_ns, self._workdir)
+
+    def _task_aside(self, run: j.Run, pipe: PipeEnd) -> None:
+        self._channel.send(j.Started(run.job, time.time()))
+        try:
+            self._task(run, pipe)
+            finished = j.Finished(run.job, time.time(), "done")
+        except BaseException as error:
+            message = str(error).encode(errors="replace").decode()
+            failure = j.Failure(type(error).__name__, message, ())
+            finished = j.Finished(run.job, time.time(), "failed", failure)
+        del self._pipes[run.job]
+        self._channel.send(finished)
+
+    def _handle(self, message: j.ToRank, blob: Bytes) -> None:
+        """On the side channel's thread."""
+        match message:
+            case j.Piped() | j.Taken() | j.Interrupt():
+                pipe = self._pipes.get(message.job)
+                if isinstance(message, j.Interrupt):
+                    self.interrupts.interrupt(message.job)
+                    if pipe is not None:
+                        pipe.fail(TransferError("The notebook gave up the transfer."))
+                elif pipe is not None and isinstance(message, j.Taken):
+                    pipe.credit(message.size)
+                elif pipe is not None:
+                    pipe.arrive(blob)
+            case j.Run():
+                arguments = (message, self._open_pipe(message.job))
+                threading.Thread(target=self._task_aside, args=arguments, daemon=True).start()
+            case j.Seat():
+                self._seat = message
+            case j.Listen():
+                self._member.relisten(message.address, message.span)
+                self._say_ready(message)
+            case j.Input() | j.Question() | j.Comm():
+                pass  # for the kernel, and sent before it was there
+            case _:
+                self._member.handle(message, blob)
+
+    def _say_ready(self, listen: j.Listen) -> None:
+        device = (str(self._device), self._device_name, self._warning)
+        self._channel.send(j.Ready(listen, self._build, self._member.card, os.getpid(), *device))

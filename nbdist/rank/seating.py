@@ -1,0 +1,57 @@
+"""A rank's device, and the names and environment variables that tell it its place."""
+
+import os
+import platform
+from typing import Any
+
+import torch
+
+from nbdist.wire.jobs import Seat
+
+
+def take_device(asked: str) -> tuple[torch.device, str, str]:
+    """The device, its name, and a warning if it is not the one asked for."""
+    device = torch.device(asked)
+    if device.type == "cuda":
+        try:
+            torch.cuda.set_device(device)
+            torch.ones(1, device=device).add_(1).item()  # fails if the wheel lacks this card
+        except (RuntimeError, AssertionError, AttributeError) as error:
+            reason = str(error).strip().partition("\n")[0]
+        else:
+            return device, torch.cuda.get_device_name(device), ""
+    elif device.type == "mps":
+        if torch.backends.mps.is_available():
+            return device, "Apple GPU", ""
+        reason = "this torch or this Mac has no MPS"
+    else:
+        return device, platform.machine(), ""
+    warning = f"{asked} does not work, so the rank uses the CPU: {reason}. Run  nbdist doctor"
+    return torch.device("cpu"), platform.machine(), warning
+
+
+def take_seat(seat: Seat, device: torch.device, namespace: dict[str, Any]) -> None:
+    namespace.update(
+        torch=torch,
+        dist=torch.distributed,
+        rank=seat.rank,
+        world_size=seat.world_size,
+        local_rank=seat.local_rank,
+        device=device,
+        gpu_id=device.index if device.type == "cuda" else None,
+        __rank__=seat.rank,
+        __world_size__=seat.world_size,
+    )
+    variables = {
+        "LOCAL_RANK": seat.local_rank,
+        "LOCAL_WORLD_SIZE": seat.local_world_size,
+        "GROUP_RANK": seat.machine,
+        "GROUP_WORLD_SIZE": seat.machines,
+        "ROLE_NAME": "default",
+        "ROLE_RANK": seat.rank,
+        "ROLE_WORLD_SIZE": seat.world_size,
+        "TORCHELASTIC_RUN_ID": "nbdist",
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+    }
+    os.environ.update({name: str(value) for name, value in variables.items()})

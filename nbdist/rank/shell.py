@@ -1,0 +1,123 @@
+"""The rank's IPython shell, which keeps a cell's traceback for its outcome instead of printing."""
+
+import asyncio
+import gc
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from ipykernel.zmqshell import ZMQInteractiveShell
+
+import nbdist
+from nbdist.errors import NbdistError
+from nbdist.wire.jobs import Failure
+
+_OURS = str(Path(nbdist.__file__).parent)
+_MAX_TEXT = 100_000
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
+
+INTERRUPTS = (KeyboardInterrupt, asyncio.CancelledError)
+
+
+class RankShell(ZMQInteractiveShell):
+    explain: Callable[[BaseException], str | None] = staticmethod(lambda error: None)
+    """The group's own words for an exception, if it is the group's."""
+    in_cell = False
+    _drawn: tuple[str, ...] = ()
+    _failed: BaseException | None = None
+
+    def cell_of(self, filename: str) -> int | None:
+        label = self.compile.format_code_name(filename)
+        return int(label[1][3:-1]) if label else None  # ("Cell", "In[7]")
+
+    def showtraceback(self, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:
+        error = exc_tuple[1] if exc_tuple else sys.exc_info()[1]
+        if error is not None:
+            if self.in_cell and self.explain(error) is not None:
+                return
+            self._trim(error.__traceback__, to_cells=isinstance(error, INTERRUPTS))
+        super().showtraceback(exc_tuple, *args, **kwargs)
+
+    def _showtraceback(self, etype: Any, evalue: Any, stb: list[str]) -> None:
+        self.print_drawn()
+        self._drawn = tuple(map(_sendable, stb))
+        if not self.in_cell or self.call_pdb:
+            self.print_drawn()
+
+    def print_drawn(self) -> None:
+        """Show a traceback that did not end its cell, such as one from a widget's callback."""
+        if self._drawn:
+            print(*self._drawn, sep="\n", file=sys.stderr)
+        self._drawn = ()
+
+    def failure(self, error: BaseException) -> Failure:
+        """Describe the error that ended a job. Its frames are kept for %debug, if we can afford."""
+        try:
+            message = str(error)
+        except Exception:
+            message = "<the error's own __str__ failed>"
+        name = "KeyboardInterrupt" if isinstance(error, INTERRUPTS) else type(error).__name__
+        drawn, self._drawn = self._drawn, ()
+        if not drawn and not self.in_cell and not isinstance(error, (NbdistError, *INTERRUPTS)):
+            drawn = tuple(traceback.format_exception_only(error))
+        self.forget_failure()
+        self._failed = error
+        if any(map(_is_out_of_memory, _chain(error))):
+            self.forget_failure()
+        return Failure(name, _sendable(message), drawn)
+
+    def forget_failure(self) -> None:
+        """Let go of the last failed cell's frames, and so of the tensors in them."""
+        failed, self._failed = self._failed, None
+        if failed is None:
+            return
+        for error in _chain(failed):
+            for frame, _ in traceback.walk_tb(error.__traceback__):
+                with suppress(RuntimeError):  # it is still running
+                    if not frame.f_code.co_flags & _RESUMABLE:
+                        frame.clear()
+                        frame.f_locals  # noqa: B018  (refreshes the copy that drawing it made)
+        for name in ("last_type", "last_value", "last_traceback", "last_exc"):
+            if hasattr(sys, name) and getattr(sys, "last_value", failed) is failed:
+                delattr(sys, name)
+        if any(map(_is_out_of_memory, _chain(failed))):
+            gc.collect()
+
+    def _trim(self, entry: TracebackType | None, to_cells: bool) -> None:
+        """Cut our own frames off the end; or, for an interrupt, all below the last cell's."""
+        entries = []
+        while entry is not None:
+            entries.append((entry, entry.tb_frame.f_code.co_filename))
+            entry = entry.tb_next
+        cells = [i for i, (_, file) in enumerate(entries) if self.cell_of(file) is not None]
+        for i in range(cells[-1] + 1 if cells else len(entries), len(entries)):
+            if to_cells or entries[i][1].startswith(_OURS):
+                entries[i - 1][0].tb_next = None
+                return
+
+
+_RESUMABLE = 0x20 | 0x80 | 0x200  # clearing a generator's or a coroutine's frame would close it
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return type(error) is RuntimeError and any(words in str(error) for words in _OUT_OF_MEMORY)
+
+
+def _sendable(text: str) -> str:
+    if len(text) > _MAX_TEXT:
+        text = f"{text[: _MAX_TEXT // 2]}\n[...]\n{text[-_MAX_TEXT // 2 :]}"
+    return text.encode(errors="replace").decode()

@@ -1,0 +1,18 @@
+"""Starts this same Python on one of our own modules."""
+
+import sys
+from pathlib import Path
+
+# Not `-m`, which puts the work folder first on the path, where a user's queue.py would break us.
+_BOOT = """\
+import runpy, sys
+sys.path[:] = [entry for entry in sys.path if entry]
+root, module = sys.argv.pop(1), sys.argv.pop(1)
+if root not in sys.path: sys.path.append(root)
+runpy.run_module(module, run_name="__main__")
+"""
+
+
+def python_module(module: str, *arguments: str) -> list[str]:
+    root = Path(__file__).resolve().parents[2]
+    return [sys.executable, "-c", _BOOT, str(root), module, *arguments]

@@ -1,0 +1,187 @@
+"""Does on this machine what the coordinator asks, for one session after another."""
+
+import asyncio
+import hmac
+import secrets
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import zmq
+
+from nbdist.errors import ProtocolError
+from nbdist.system import NAME, stay_awake
+from nbdist.system.devices import Devices
+from nbdist.system.gpus import gpus
+from nbdist.system.network import LOOPBACK
+from nbdist.wire import machines as m
+from nbdist.wire.group import CanaryPlan
+from nbdist.wire.jobs import Displayed, FromRank, Printed, Ready
+from nbdist.wire.link import Frames, Link
+from nbdist.wire.message import PROTOCOL, Bytes, encode, one_line
+from nbdist.worker.canary import Canary
+from nbdist.worker.console import Console
+from nbdist.worker.native import TOKEN_SIZE
+from nbdist.worker.process import RankProcess
+from nbdist.worker.warden import Warden
+
+MAX_SPILL = 4 << 30
+"""Bytes of output kept on disk for a notebook that is away. Output beyond it is dropped."""
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    devices: Devices
+    workdir: Path
+
+
+class Agent:
+    def __init__(
+        self,
+        profile: Profile,
+        context: "zmq.Context[zmq.Socket[bytes]]",
+        warden: Warden,
+        console: Console,
+    ) -> None:
+        self.id = secrets.token_bytes(16)
+        self.link = Link()
+        self._profile, self._context = profile, context
+        self._warden, self._console = warden, console
+        self._session = b""
+        self._ranks: dict[int, RankProcess] = {}
+        self._dropping: set[int] = set()
+        self._canary: Canary | None = None
+        self._awake: ExitStack | None = None
+
+    @property
+    def serving(self) -> bool:
+        return bool(self._session)
+
+    async def open(self) -> None:
+        self._server = await asyncio.start_server(self._admit_rank, LOOPBACK, 0, limit=1 << 21)
+        psutil.cpu_percent()  # it reports the use since the call before
+
+    async def close(self) -> None:
+        self.end_session("The worker is stopping.")
+        self._server.close()
+        self.beat()
+
+    def hello(self) -> m.Hello:
+        p = self._profile
+        workdir = str(p.workdir).encode(errors="replace").decode()
+        offer = (p.name, NAME, p.devices.each, p.devices.warnings, workdir)
+        return m.Hello(PROTOCOL, self.id, *offer, self._session, self.link.received)
+
+    def welcome(self, welcome: m.Welcome, transmit: Callable[[Frames], None]) -> bool:
+        """Returns whether the session goes on from before."""
+        resumed = welcome.session == self._session
+        if not resumed:
+            self.end_session("A new notebook has taken the old one's place.")
+            self._session = welcome.session
+        self.link.attach(transmit, welcome.received)
+        return resumed
+
+    def end_session(self, reason: str) -> None:
+        if self._session:
+            self._console.say(reason + (" The ranks here are freed." if self._ranks else ""))
+        while self._ranks:
+            self._ranks.popitem()[1].stop()
+        self._stop_canary()
+        self.link.close()
+        self.link, self._session = Link(), b""
+
+    def beat(self) -> None:
+        busy = any(rank.busy for rank in self._ranks.values())
+        if busy and self._awake is None:
+            self._awake = ExitStack()
+            self._awake.enter_context(stay_awake())
+        elif not busy and self._awake is not None:
+            self._awake.close()
+            self._awake = None
+
+    def handle(self, message: m.Down, blob: Bytes) -> None:
+        match message:
+            case m.ToRanks():
+                for process in message.processes:
+                    if process in self._ranks:
+                        self._ranks[process].handle(message.message, blob)
+            case m.Start():
+                self._start(message)
+            case m.Stop() if message.process in self._ranks:
+                self._ranks.pop(message.process).stop()
+            case m.StartCanary():
+                self._stop_canary()
+                self._canary = Canary(message.listen, self._warden, self._send)
+            case CanaryPlan() if self._canary is not None:
+                self._canary.prove(message)
+            case m.StopCanary():
+                self._stop_canary()
+            case m.Sample():
+                self._send(_usage())
+            case m.Notice():
+                self._console.say(one_line(message.text, 400))
+
+    def _start(self, start: m.Start) -> None:
+        if start.process in self._ranks:
+            raise ProtocolError(f"Process {start.process} was started twice.")
+
+        def report(message: FromRank, blob: Bytes) -> None:
+            self._report(start.process, message, blob)
+
+        def exited(how: str, stderr: str) -> None:
+            self._ranks.pop(start.process, None)
+            self._console.say(f"A rank {how}.")
+            self._send(m.Exited(start.process, how, stderr))
+
+        port = self._server.sockets[0].getsockname()[1]
+        orders = m.RankOrders(start, port, b"\0" + secrets.token_bytes(TOKEN_SIZE - 1))
+        self._console.say(f"Starting {start.siblings} rank{'s' * (start.siblings > 1)}...")
+        try:
+            self._ranks[start.process] = RankProcess(
+                orders, self._profile.workdir, self._context, self._warden, report, exited
+            )
+        except OSError as error:
+            exited("could not be started", str(error))
+
+    def _report(self, process: int, message: FromRank, blob: Bytes) -> None:
+        if isinstance(message, Printed | Displayed):
+            if self.link.has_room(MAX_SPILL):
+                self._dropping.discard(process)
+            elif process in self._dropping:
+                return
+            else:
+                self._dropping.add(process)
+                message = Printed("stderr", "\n[Output is missing here: the worker had no room.]\n")
+        elif isinstance(message, Ready) and message.warning:
+            self._console.say(f"Warning: {message.warning}")
+        self._send(m.FromProcess(process, message), blob)
+
+    def _send(self, message: m.Up, blob: Bytes = b"") -> None:
+        self.link.send(encode(message), blob)
+
+    def _stop_canary(self) -> None:
+        if self._canary is not None:
+            self._canary.stop()
+            self._canary = None
+
+    async def _admit_rank(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Any user of this machine can connect here, but only a rank has its token."""
+        try:
+            token = await asyncio.wait_for(reader.readexactly(TOKEN_SIZE), 30)
+            for rank in list(self._ranks.values()):
+                if hmac.compare_digest(token, rank.token):
+                    await rank.converse(reader, writer)
+        except (EOFError, OSError, asyncio.TimeoutError, asyncio.CancelledError):
+            pass  # a rank's end is reported when its process exits
+        finally:
+            writer.close()
+
+
+def _usage() -> m.Usage:
+    memory = psutil.virtual_memory()
+    cards = [m.GpuUsage(g.index, g.name, g.percent, g.memory_used, g.memory_total) for g in gpus()]
+    used = memory.total - memory.available
+    return m.Usage(psutil.cpu_percent(), used, memory.total, tuple(cards))

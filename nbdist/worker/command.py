@@ -1,0 +1,72 @@
+"""The worker's command line."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from nbdist.errors import NbdistError, UsageError
+from nbdist.flags import Parser, read_numbers
+from nbdist.system.devices import hardware, pick
+from nbdist.system.network import machine_name
+from nbdist.wire.address import read_address
+from nbdist.wire.keys import Keyring
+from nbdist.wire.message import one_line
+from nbdist.wire.pairing import read_code
+from nbdist.worker.agent import Profile
+from nbdist.worker.console import Console
+from nbdist.worker.finding import PairedNotebook
+from nbdist.worker.serving import serve
+
+
+def parser() -> Parser:
+    flags = Parser(
+        "python -m nbdist.worker",
+        "Join a notebook and keep serving it, across its restarts, until Ctrl+C.",
+    )
+    add = flags.add_argument
+    add("--host", required=True, metavar="IP", help="the address that %%dist_init shows")
+    add("--port", type=int, help="the notebook's --port (default: 12355)")
+    add("--code", nargs="+", help="the six digits that %%dist_init shows (or set NBDIST_CODE)")
+    add("-n", "--num-processes", type=int, metavar="N", help="ranks (default: one per GPU, else 1)")
+    add("-g", "--gpu-ids", nargs="+", metavar="IDS", help="the cards to use, such as 0,2")
+    add("--device", help="cuda, cuda:N, mps or cpu (default: cuda if there is one, else cpu)")
+    add("--name", help="what the notebook calls this machine (default: its host name)")
+    add("--workdir", metavar="DIR", help="where cells run and files land (default: here)")
+    return flags
+
+
+def main(argv: Sequence[str]) -> int:
+    console = Console()
+    try:
+        flags = parser().read(argv)
+        host, port = read_address(flags.host, flags.port)
+        typed = " ".join(flags.code or ()) or os.environ.get("NBDIST_CODE", "").strip()
+        code = read_code(typed) if typed else None
+        ids = read_numbers(" ".join(flags.gpu_ids), "GPUs") if flags.gpu_ids else None
+        devices = pick(flags.num_processes, ids, flags.device, hardware())
+        name = one_line(flags.name or "") or one_line(machine_name())
+        profile = Profile(name, devices, _work_folder(flags.workdir))
+        console.say(f"Worker {name} offers {', '.join(devices.each)}, in {profile.workdir}")
+        for warning in devices.warnings:
+            console.say(f"Warning: {warning}")
+        serve(profile, PairedNotebook(host, port, code, name, Keyring(), console), console)
+    except NbdistError as error:
+        console.complain(str(error))
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        pass
+    console.say("Stopped.")
+    console.flush()
+    return 0
+
+
+def _work_folder(typed: str | None) -> Path:
+    # cmd reads the end of "C:\my work\" as an escaped quote, and leaves it on.
+    folder = Path((typed or ".").strip('"')).expanduser().absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(
+            f"The work folder {folder} cannot be made ({error.strerror}). Give another --workdir."
+        ) from None
+    return folder

@@ -1,0 +1,105 @@
+"""One encrypted connection to the notebook. A lost one is replaced, never revived."""
+
+import asyncio
+import time
+
+import zmq
+
+from nbdist.errors import ProtocolError
+from nbdist.wire.link import aside, read_aside
+from nbdist.wire.machines import BEAT, Aside, Down, Goodbye, Ping, Pong, Welcome
+from nbdist.wire.message import MAX_FRAME, Decoder, encode, one_line
+from nbdist.wire.pump import Pump
+from nbdist.worker.agent import Agent
+from nbdist.worker.console import Console
+from nbdist.worker.finding import Notebook
+
+QUIET_BEATS = 10
+"""After this much silence the agent dials afresh. It keeps its ranks meanwhile."""
+
+_read_aside: Decoder[Aside] = Decoder(Aside)
+_read_down: Decoder[Down] = Decoder(Down)
+
+
+class Connection:
+    def __init__(
+        self,
+        context: "zmq.Context[zmq.Socket[bytes]]",
+        to: Notebook,
+        agent: Agent,
+        console: Console,
+    ) -> None:
+        self._notebook, self._agent, self._console = to, agent, console
+        self._ended = asyncio.Event()
+        self._quiet = 0
+        self._welcomed = False
+        socket = context.socket(zmq.DEALER)
+        socket.curve_publickey, socket.curve_secretkey = to.own_keys.public, to.own_keys.secret
+        socket.curve_serverkey = to.key
+        socket.maxmsgsize = MAX_FRAME
+        socket.reconnect_ivl = -1
+        monitor = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED)
+        socket.connect(f"tcp://{to.address}:{to.port}")
+        self._monitor = Pump(monitor, self._disconnected)
+        self._pump = Pump(socket, self._arrived)
+
+    async def run(self) -> bool:
+        """Serve until the connection is lost. Returns whether the notebook ever answered."""
+        linger_ms = 0
+        self._pump.send(aside(encode(self._agent.hello())))
+        try:
+            while self._quiet < QUIET_BEATS and not self._ended.is_set():
+                ending = asyncio.ensure_future(self._ended.wait())
+                await asyncio.wait([ending], timeout=BEAT)
+                ending.cancel()
+                self._quiet += 1
+        except asyncio.CancelledError:
+            self._agent.link.send_aside(encode(Goodbye("it was stopped at its console")))
+            linger_ms = 1000
+            raise
+        finally:
+            self._agent.link.detach()
+            self._pump.socket.disable_monitor()
+            self._monitor.close()
+            self._pump.close(linger_ms)
+        where = f"{self._notebook.address}:{self._notebook.port}"
+        if not self._welcomed:
+            self._console.say(
+                f"The notebook answers on port {self._notebook.pairing_port} but not at {where}. "
+                "Its firewall must let in both ports. Still trying."
+            )
+        elif self._agent.serving:
+            self._console.say(f"Lost the link to {where}. The ranks are kept; dialling again.")
+        return self._welcomed
+
+    def _disconnected(self, _: list[zmq.Frame]) -> None:
+        # Not at once: a Goodbye may have come just before, and be waiting to be read.
+        asyncio.get_running_loop().call_later(0.05, self._ended.set)
+
+    def _arrived(self, received: list[zmq.Frame]) -> None:
+        self._quiet = 0
+        frames = [frame.buffer for frame in received]
+        try:
+            if body := read_aside(frames):
+                self._aside(_read_aside(body))
+            if self._welcomed and not self._ended.is_set():
+                message = self._agent.link.receive(frames)
+                if message is not None:
+                    self._agent.handle(_read_down(message[0]), message[1])
+        except ProtocolError as error:
+            self._agent.end_session(f"The notebook broke the protocol. {error}")
+            self._ended.set()
+
+    def _aside(self, message: Aside) -> None:
+        match message:
+            case Welcome():
+                self._welcomed = True
+                resumed = self._agent.welcome(message, self._pump.send)
+                verb = "Back in touch with" if resumed else "Joined"
+                self._console.say(f"{verb} {self._notebook.name} at {self._notebook.address}.")
+            case Ping():
+                self._agent.link.send_aside(encode(Pong(message.sent, time.time())))
+            case Goodbye():
+                self._welcomed = True
+                self._agent.end_session(one_line(message.reason, 400))
+                self._ended.set()

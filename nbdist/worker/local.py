@@ -1,0 +1,18 @@
+"""The agent on the notebook's own machine, which the coordinator starts and hands its keys."""
+
+import sys
+from pathlib import Path
+
+import msgspec
+
+from nbdist.system.devices import Devices
+from nbdist.system.network import machine_name
+from nbdist.wire.machines import LocalAgent
+from nbdist.worker.agent import Profile
+from nbdist.worker.console import Console
+from nbdist.worker.finding import ParentNotebook
+from nbdist.worker.serving import serve
+
+if __name__ == "__main__":
+    orders = msgspec.json.decode(sys.stdin.buffer.readline(), type=LocalAgent)
+    serve(Profile(machine_name(), Devices(()), Path.cwd()), ParentNotebook(orders), Console())

@@ -1,0 +1,64 @@
+"""The agent's life: find a notebook, serve it for as long as the link holds, and look again."""
+
+import asyncio
+import signal
+from contextlib import AsyncExitStack, closing, suppress
+
+import zmq
+
+from nbdist.wire.machines import BEAT
+from nbdist.wire.pump import new_loop
+from nbdist.worker.agent import Agent, Profile
+from nbdist.worker.connection import Connection
+from nbdist.worker.console import Console
+from nbdist.worker.finding import RETRY, Finder
+from nbdist.worker.warden import Warden
+
+
+def serve(profile: Profile, finder: Finder, console: Console) -> None:
+    """Returns on Ctrl+C, or when there is nobody left to serve."""
+    with closing(new_loop()) as loop:
+        serving = loop.create_task(_serve(profile, finder, console))
+
+        def stop(*_: object) -> None:
+            loop.call_soon_threadsafe(serving.cancel)
+
+        names = ("SIGINT", "SIGTERM", "SIGBREAK")
+        numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
+        before = {number: signal.signal(number, stop) for number in numbers}
+        try:
+            with suppress(asyncio.CancelledError):
+                loop.run_until_complete(serving)
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+            rest = asyncio.all_tasks(loop)
+            for task in rest:
+                task.cancel()
+            if rest:
+                loop.run_until_complete(asyncio.wait(rest))
+
+
+async def _serve(profile: Profile, finder: Finder, console: Console) -> None:
+    async with AsyncExitStack() as stack:
+        context = zmq.Context()
+        stack.callback(context.destroy)
+        context.sndhwm = context.rcvhwm = 0  # the link's own window bounds memory
+        warden = stack.enter_context(closing(Warden()))
+        agent = Agent(profile, context, warden, console)
+        stack.push_async_callback(agent.close)
+        await agent.open()
+        stack.callback(asyncio.ensure_future(_beat(agent, finder, asyncio.current_task())).cancel)
+
+        while notebook := await finder.find(lambda: agent.end_session("The notebook is gone.")):
+            warden.bid_farewell_to(notebook.address, notebook.pairing_port, agent.id)
+            if not await Connection(context, notebook, agent, console).run():
+                await asyncio.sleep(RETRY)
+
+
+async def _beat(agent: Agent, finder: Finder, serving: "asyncio.Task[None] | None") -> None:
+    while finder.wanted():
+        agent.beat()
+        await asyncio.sleep(BEAT)
+    assert serving is not None
+    serving.cancel()

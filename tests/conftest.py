@@ -1,0 +1,50 @@
+"""What all tests share: a home of their own, one fleet per engine, and a check for leaks."""
+
+import psutil
+import pytest
+
+from nbdist import Cluster
+from tests.fleet.waiting import eventually
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_home_and_no_leaks(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NBDIST_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.delenv("NBDIST_CODE", raising=False)
+        yield
+
+    def left():
+        alive = [p for p in psutil.Process().children(recursive=True) if p.status() != "zombie"]
+        # multiprocessing keeps its helpers until the interpreter exits.
+        return [p.cmdline() for p in alive if "from multiprocessing" not in " ".join(p.cmdline())]
+
+    eventually(lambda: not left(), explain=left)
+
+
+@pytest.fixture(scope="session")
+def fleets(tmp_path_factory, _own_home_and_no_leaks):
+    """`fleets(engine)` is two local ranks, started once and shared. Leave them working."""
+    started = {}
+
+    def fleet(engine):
+        if engine not in started:
+            with pytest.MonkeyPatch.context() as patch:
+                patch.chdir(tmp_path_factory.mktemp(f"work {engine} é"))
+                started[engine] = Cluster(2, backend=engine, device="cpu")
+        return started[engine]
+
+    yield fleet
+    for cluster in started.values():
+        cluster.shutdown()
+
+
+@pytest.fixture
+def cluster(fleets):
+    return fleets("gloo")
+
+
+@pytest.fixture(params=["gloo", "zmq"])
+def either(request, fleets):
+    """The test runs once on each engine."""
+    return fleets(request.param)

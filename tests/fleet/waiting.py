@@ -1,0 +1,26 @@
+"""Waits on conditions, with bounds that only a fault reaches."""
+
+import time
+
+
+def eventually(condition, timeout=90, explain=lambda: ""):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still not so after {timeout} s: {explain()}"
+        time.sleep(0.02)
+    return value
+
+
+def until(cell, condition, timeout=90):
+    """The first picture of a submitted cell that meets the condition."""
+    return eventually(
+        lambda: (result := cell.result) and condition(result) and result,
+        timeout,
+        explain=lambda: cell.result,
+    )
+
+
+def assert_group_works(cluster):
+    size = cluster.world_size
+    cluster.run("_t = torch.tensor([rank + 1.]); dist.all_reduce(_t)", timeout=120)
+    assert cluster.pull("_t.item()") == [size * (size + 1) / 2] * size
