@@ -1,0 +1,51 @@
+"""What %dist_doctor shows: each machine's findings with their fixes, and the ways between them."""
+
+from collections.abc import Iterable
+
+from nbdist.coordinator.checkup import Checkup
+from nbdist.doctor.findings import Finding, summary
+from nbdist.views.markup import escape, page, plain
+from nbdist.views.slot import Slot
+
+_MARKS = {"ok": ("done", "✓ ok"), "note": ("waiting", "! note"), "fault": ("failed", "✕ fault")}
+_STYLE = (
+    "<style>.nbd-findings{display:grid;grid-template-columns:4em 7em minmax(0,1fr);gap:2px 8px;"
+    "padding-left:10px;align-items:baseline;overflow-wrap:anywhere}"
+    ".nbd.nbd .nbd-findings pre{margin:2px 0;padding:2px 8px;border-radius:4px;background:#8882;"
+    "user-select:all}</style>"
+)
+
+
+def show_checkup(checkup: Checkup) -> None:
+    Slot().settle(plain(str(checkup)), page(checkup_html(checkup)))
+
+
+def checkup_html(checkup: Checkup) -> str:
+    sections = [_section(name, map(_finding, found)) for name, found in checkup.machines.items()]
+    if checkup.fleet:
+        sections.append(_section("The fleet", map(_finding, checkup.fleet)))
+    if checkup.ways:
+        rows = (
+            f"{_mark('note' if way.problem else 'ok')}<small>{escape(way.address)}</small>"
+            f"<div>{escape(way.source)} → {escape(way.target)}: {escape(str(way))}</div>"
+            for way in checkup.ways
+        )
+        sections.append(_section("Who can dial whom", rows))
+    return f"{_STYLE}<b>{summary(checkup.findings)}</b>{''.join(sections)}"
+
+
+def _section(title: str, rows: Iterable[str]) -> str:
+    return f'<b>{escape(title)}</b><div class="nbd-findings">{"".join(rows)}</div>'
+
+
+def _mark(level: str) -> str:
+    state, words = _MARKS[level]
+    return f'<span class="nbd-state nbd-is-{state}">{words}</span>'
+
+
+def _finding(finding: Finding) -> str:
+    commands = "".join(f"<pre>{escape(command)}</pre>" for command in finding.commands)
+    return (
+        f"{_mark(finding.level)}<small>{escape(finding.check)}</small>"
+        f"<div>{escape(finding.text)} {escape(finding.advice)}{commands}</div>"
+    )
