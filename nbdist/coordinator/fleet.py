@@ -217,8 +217,7 @@ class Fleet:
 
     def _exited(self, process: Process, exit_: m.Exited) -> None:
         what = f"{_capital(process)} {one_line(exit_.how, 200)}"
-        last_words = exit_.stderr.partition("\nExtension modules:")[0].strip()
-        said = f"\nIts last stderr:\n{last_words}" if last_words else ""
+        said = f"\nIts last stderr:\n{exit_.stderr}" if exit_.stderr else ""
         if process.ready is not None:
             self._replace(process, f"{what}.", j.Failure("RankDied", f"{what}.{said}", ()))
             return

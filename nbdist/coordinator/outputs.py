@@ -137,8 +137,10 @@ class Outputs:
     def _print(self, message: Printed) -> None:
         if self._clear_next:
             self._clear()
-        last = self._tail[-1] if self._tail else None
-        if not (isinstance(last, _Text) and last.name == message.name):
+        own = (p for p in reversed(self._tail) if isinstance(p, _Text) and p.name == message.name)
+        last = next(own, None)
+        # A bar goes on where it is, whatever has been shown below it since.
+        if last is None or not (last is self._tail[-1] or last.screen.redrawing):
             last = _text(message.name, "")
             self._append(last)
         self._weight -= last.weight

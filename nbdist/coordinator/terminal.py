@@ -9,6 +9,8 @@ _ROWS = 64  # how far up the cursor can go
 class Terminal:
     def __init__(self) -> None:
         self.text = ""
+        self.redrawing = False
+        """Whether its last line is a progress bar, or anything else that is still being redrawn."""
         self._up = 0
         self._column: int | None = None
         """None while the cursor is at the end of its row."""
@@ -18,6 +20,7 @@ class Terminal:
         moves = "\r" in text or "\x08" in text or "\x1b[A" in text
         if not moves and not self._up and self._column is None:
             self.text += text
+            self.redrawing = self.redrawing and "\n" not in text
             return
         rows = self.text.rsplit("\n", _ROWS)
         at = max(len(rows) - 1 - self._up, 0)
@@ -44,4 +47,5 @@ class Terminal:
                 column += len(piece)
         self.text = "\n".join(rows)
         self._up = len(rows) - 1 - at
+        self.redrawing = bool(self._up or rows[-1])
         self._column = None if column == len(rows[at]) else column

@@ -11,7 +11,6 @@ from typing import Any
 
 import msgspec
 import zmq
-from ipykernel.iostream import OutStream
 from ipykernel.ipkernel import IPythonKernel
 from ipykernel.kernelapp import IPKernelApp
 from traitlets import Type
@@ -20,27 +19,11 @@ from traitlets.config import Config
 from nbdist.rank.channel import Channel
 from nbdist.rank.rank import Rank
 from nbdist.rank.shell import RankShell
+from nbdist.rank.stream import Stream
 from nbdist.system.home import private_folder
 from nbdist.system.network import LOOPBACK
 from nbdist.wire.jobs import Run
 from nbdist.wire.machines import Booted, RankOrders
-
-
-class Stream(OutStream):
-    """sys.stdout and sys.stderr."""
-
-    flush_interval = 0.01
-    witness: Callable[[str], None] | None = None
-
-    def fileno(self) -> int:
-        """The pipe that the agent drains, for a subprocess to write to."""
-        return 1 if self.name == "stdout" else 2
-
-    def write(self, string: str) -> int | None:  # type: ignore[override]
-        written = super().write(string)
-        if self.witness is not None:
-            self.witness(string)
-        return written
 
 
 class RankKernel(IPythonKernel):
@@ -99,11 +82,14 @@ def run(orders: RankOrders, channel: Channel) -> None:
     app = _App.instance(
         config=config,
         kernel_class=RankKernel,
-        outstream_class=f"{__name__}.Stream",
+        outstream_class=f"{Stream.__module__}.Stream",
         capture_fd_output=False,
         log_level=logging.ERROR,
     )
+    # No front end's debugger can attach to a rank, and debugpy's hook would mute breakpoint().
+    sys.modules["debugpy"] = None  # type: ignore[assignment]
     app.initialize([])  # type: ignore[no-untyped-call]
+    del sys.modules["debugpy"]
     assert isinstance(sys.stderr, Stream)
     sys.stderr.witness = channel.note_stderr
     info = {**app.get_connection_info(), "key": app.session.key.decode()}

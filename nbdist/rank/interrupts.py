@@ -1,31 +1,44 @@
-"""Where Ctrl+C may land on a rank: inside the job that it was meant for, and nowhere else."""
+"""Where Ctrl+C may land on a rank: once, in the user's code, in the job that it was meant for.
+
+One signal is not enough. It is lost if it comes just before a sleep begins, and swallowed if it
+lands in IPython's own hooks or in a __del__. So it is sent again until it has been raised.
+"""
 
 import asyncio
 import signal
+import sys
 import threading
-from collections.abc import Iterator
+import time
+import traceback
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
+
+_RETRY = 0.05
+_ECHO = 0.3  # signals this close together are one press
+_HOOKS = 0.6  # how long IPython's hooks may put an interrupt off
 
 
 class Interrupts:
-    def __init__(self) -> None:
+    def __init__(self, cell_of: Callable[[str], int | None]) -> None:
         self.job: int | None = None
         """The job that an interrupt would land in now."""
+        self.in_ipython = False
+        self._cell_of = cell_of
         self._task: asyncio.Future[Any] | None = None
+        self._raised = self._put_off = 0.0
+        self._usual_unraisable, sys.unraisablehook = sys.unraisablehook, self._unraisable
 
     def arm(self, job: int) -> None:
         signal.signal(signal.SIGINT, self._landed)  # each time, as a cell may have set its own
-        self.job = job
+        self._raised = self._put_off = 0.0
+        self.in_ipython, self.job = False, job
 
     def interrupt(self, job: int) -> None:
-        """From any thread. Unlike a signal from outside, this wakes a sleep on Windows too."""
-        if job != self.job:
-            return
-        if hasattr(signal, "pthread_kill"):
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
-        else:
-            signal.raise_signal(signal.SIGINT)
+        """From any thread."""
+        if job == self.job:
+            threading.Thread(target=self._insist, args=(job,), daemon=True).start()
 
     @contextmanager
     def awaiting(self, task: "asyncio.Future[Any]") -> Iterator[None]:
@@ -36,10 +49,43 @@ class Interrupts:
         finally:
             self._task = None
 
-    def _landed(self, *_: object) -> None:
-        if self.job is None:
+    def _insist(self, job: int) -> None:
+        since = time.monotonic() - _ECHO
+        if sys.platform == "win32":  # elsewhere the agent has sent the first signal
+            _signal_main_thread()
+        time.sleep(_RETRY)
+        while self.job == job and self._raised < since:
+            if signal.getsignal(signal.SIGINT) != self._landed:
+                return  # the cell handles Ctrl+C itself, and has had its one
+            _signal_main_thread()
+            time.sleep(_RETRY)
+
+    def _landed(self, _: int, frame: FrameType | None) -> None:
+        now, task = time.monotonic(), self._task
+        if self.job is None or now - self._raised < _ECHO:
             return
-        task = self._task
-        if task is None or asyncio.current_task(task.get_loop()) is task:
-            raise KeyboardInterrupt
-        task.get_loop().call_soon_threadsafe(task.cancel)  # raising would end the event loop
+        if task is not None and asyncio.current_task(task.get_loop()) is not task:
+            self._raised = now
+            task.get_loop().call_soon_threadsafe(task.cancel)  # raising would end the event loop
+            return
+        files = (outer.f_code.co_filename for outer, _ in traceback.walk_stack(frame))
+        if self.in_ipython and all(self._cell_of(file) is None for file in files):
+            self._put_off = self._put_off or now
+            if now - self._put_off < _HOOKS:
+                return
+        self._raised = now
+        raise KeyboardInterrupt
+
+    def _unraisable(self, unraisable: Any) -> None:
+        if unraisable.exc_type is KeyboardInterrupt and self.job is not None:
+            self._raised = 0.0
+            self.interrupt(self.job)
+        else:
+            self._usual_unraisable(unraisable)
+
+
+def _signal_main_thread() -> None:
+    if sys.platform == "win32":
+        signal.raise_signal(signal.SIGINT)  # unlike a signal from outside, this wakes a sleep
+    else:
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)

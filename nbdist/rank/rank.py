@@ -29,7 +29,7 @@ _POST_MORTEM = re.compile(r"\s*%?(debug|tb)\b|.*\b(pdb\.(pm|post_mortem)|sys\.la
 
 class Rank:
     def __init__(self, start: Start, channel: Channel, shell: RankShell) -> None:
-        self.interrupts = Interrupts()
+        self.interrupts = Interrupts(shell.cell_of)
         self._channel, self._shell = channel, shell
         self._workdir = Path.cwd()
         self._device, self._device_name, self._warning = take_device(start.device)
@@ -63,6 +63,7 @@ class Rank:
                 if pipe is not None:
                     self._task(run, pipe)
                 else:
+                    self.interrupts.in_ipython = True
                     await execute()
                     result = shell.last_execution_result
                     error = result and (result.error_before_exec or result.error_in_exec)

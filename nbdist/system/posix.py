@@ -23,11 +23,10 @@ class Family:
             argv, env=env, cwd=cwd, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0, **APART
         )
 
-    def interrupt(self) -> bool:
-        """Press Ctrl+C on them all. False means that the child has to do it to itself."""
+    def interrupt(self) -> None:
+        """Press Ctrl+C on them all."""
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGINT)
-        return True
 
     def end(self) -> None:
         self.end_by_id(self.process.pid)

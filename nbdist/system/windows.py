@@ -90,9 +90,8 @@ class Family:
         finally:
             _kernel32.CloseHandle(child)
 
-    def interrupt(self) -> bool:
-        """False: no signal from outside wakes a sleeping Python, so the child raises its own."""
-        return False
+    def interrupt(self) -> None:
+        """Nothing to do: no signal from outside wakes a sleep, so a rank sends its own."""
 
     def end(self) -> None:
         job, self._job = self._job, None

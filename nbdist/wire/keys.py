@@ -1,5 +1,6 @@
 """This machine's key pair and the machines it has paired with, as files in its home."""
 
+import json
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -79,8 +80,8 @@ class Keyring:
 
 
 def _read(path: Path, kind: type[_Stored]) -> _Stored:
-    # As bytes to decode, so that a byte-order mark left by an editor does no harm.
-    text = path.read_bytes().decode("utf-8-sig", "replace")
+    data = path.read_bytes()
+    text = data.decode(json.detect_encoding(data), "replace")  # an editor may have saved it
     try:
         version = msgspec.json.decode(text, type=_Versioned).version
         if version > FORMAT:

@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -10,6 +11,9 @@ from typing import IO, Any
 from nbdist.system import code_pages
 
 TOKEN_SIZE = 16
+
+_ACCENT_IN_A_WORD = re.compile("(?<=[A-Za-z])[\xc0-\xff]|[\xc0-\xff](?=[A-Za-z])")
+_BOXES = re.compile("[\u2500-\u259f]{3,}")
 
 
 def post(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *args: Any) -> bool:
@@ -70,10 +74,8 @@ def _decode_line(line: bytes) -> str:
 
 def _likelihood(text: str) -> int:
     # One page's accents are the other's Greek, boxes and punctuation. Boxes come in runs.
-    accents = sum(c.isalpha() and "\xc0" <= c <= "\xff" for c in text)
-    boxes = ["\u2500" <= c <= "\u259f" for c in text]
-    runs = sum(map(all, zip(boxes, boxes[1:], boxes[2:], strict=False)))
-    return accents + 4 * runs - text.count("\ufffd")
+    boxes = sum(map(len, _BOXES.findall(text)))
+    return len(_ACCENT_IN_A_WORD.findall(text)) + 2 * boxes - text.count("\ufffd")
 
 
 def drain(pipe: IO[bytes], token: bytes, heard: Callable[[list[str] | None], None]) -> None:

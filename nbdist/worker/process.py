@@ -7,6 +7,7 @@ between its Started and its Finished.
 
 import asyncio
 import os
+import re
 import signal
 import threading
 from collections.abc import Callable
@@ -29,7 +30,7 @@ from nbdist.worker.native import Note, drain, post
 from nbdist.worker.warden import Warden
 
 _BATCH = 0.02  # the first text goes at once, and what follows at this pace
-_TAIL = 2000  # characters of stderr kept to explain a death
+_TAIL = 10_000  # characters of stderr kept to explain a death
 
 _Stream = Literal["stdout", "stderr"]
 _read: Decoder[j.FromRank | Booted] = Decoder(j.FromRank | Booted)
@@ -131,8 +132,9 @@ class RankProcess:
         """Only once the job has started, so that the signal cannot land between two jobs."""
         if self._run is not None and self._started and self._interrupt_due:
             self._interrupt_due = False
-            if self._run.task is not None or not self._family.interrupt():
-                self._tell(j.Interrupt(self._run.job))
+            if self._run.task is None:
+                self._family.interrupt()
+            self._tell(j.Interrupt(self._run.job))
 
     def _heard(self, message: j.FromRank | Booted, blob: Bytes) -> None:
         job = self._run and self._run.job
@@ -207,7 +209,7 @@ class RankProcess:
         if not self._stopped:
             self._send_text()
             self.stop()
-            self._exited(_how(code), self._tail)
+            self._exited(_how(code), _last_words(self._tail))
 
 
 def _environment(orders: RankOrders) -> dict[str, str]:
@@ -218,6 +220,12 @@ def _environment(orders: RankOrders) -> dict[str, str]:
         share = (os.cpu_count() or 1) // orders.start.siblings
         env.setdefault("OMP_NUM_THREADS", str(max(share, 1)))
     return env
+
+
+def _last_words(stderr: str) -> str:
+    """Less the part of a crash's stack that is the kernel's own."""
+    kernel = r'\n  File "[^\n]*interactiveshell\.py", line \d+ in run_code|\nExtension modules:'
+    return re.split(kernel, stderr)[0].strip()[-3000:]
 
 
 def _how(code: int) -> str:

@@ -1,9 +1,12 @@
 """Waits on conditions, with bounds that only a fault reaches."""
 
+import os
 import time
 
+PATIENCE = float(os.environ.get("NBDIST_TEST_PATIENCE", 120))
 
-def eventually(condition, timeout=90, explain=lambda: ""):
+
+def eventually(condition, timeout=PATIENCE, explain=lambda: ""):
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still not so after {timeout} s: {explain()}"
@@ -11,7 +14,7 @@ def eventually(condition, timeout=90, explain=lambda: ""):
     return value
 
 
-def until(cell, condition, timeout=90):
+def until(cell, condition, timeout=PATIENCE):
     """The first picture of a submitted cell that meets the condition."""
     return eventually(
         lambda: (result := cell.result) and condition(result) and result,

@@ -1,0 +1,55 @@
+"""A rank's sys.stdout and sys.stderr: ipykernel's, made quick enough for a flood."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ipykernel.iostream import OutStream
+
+_BACKLOG = 4 << 20  # characters, after which a writer waits for them to be sent
+
+
+class Stream(OutStream):
+    flush_interval = 0.005
+    witness: Callable[[str], None] | None = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
+        self._written: deque[str] = deque()
+        self._waiting = 0
+        self._forked = False
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=lambda: setattr(self, "_forked", True))
+
+    def fileno(self) -> int:
+        """The pipe that the agent drains, for a subprocess to write to."""
+        return 1 if self.name == "stdout" else 2
+
+    def write(self, string: str) -> int:
+        if not isinstance(string, str):
+            raise TypeError(f"write() argument must be str, not {type(string).__name__}")
+        if self._forked:  # ipykernel's threads did not come along
+            data = string.encode(errors="replace")
+            while data:
+                data = data[os.write(self.fileno(), data) :]
+            return len(string)
+        # A rank runs one cell at a time, so text need not be sorted by the request that caused it.
+        self._written.append(string)
+        self._waiting += len(string)
+        if self.witness is not None:
+            self.witness(string)
+        if self._waiting > _BACKLOG:
+            self.flush()
+        elif not self._flush_pending:
+            self._schedule_flush()  # type: ignore[no-untyped-call]
+        return len(string)
+
+    def flush(self) -> None:
+        if not self._forked and (self._written or self._waiting):
+            super().flush()  # type: ignore[no-untyped-call]
+            self._waiting = 0
+
+    def _flush_buffers(self) -> Iterator[tuple[dict[str, Any], str]]:
+        text = "".join([self._written.popleft() for _ in range(len(self._written))])
+        yield self.parent_header, text.encode(errors="replace").decode()

@@ -1,0 +1,63 @@
+import json
+import random
+import re
+from pathlib import Path
+
+import pytest
+
+from nbdist.coordinator.outputs import SHOWN, Outputs
+from nbdist.coordinator.terminal import Terminal
+from nbdist.wire.jobs import Displayed, Printed
+
+
+@pytest.mark.parametrize(
+    ("written", "seen"),
+    [
+        ("a\r\nb\r\n", "a\nb\n"),
+        ("10%\r20%\r", "20%"),
+        ("long text\rhi", "hing text"),
+        ("ab\bc", "ac"),
+        ("\router 1\n\rinner 1\x1b[A\router 2\n\rinner 2\x1b[A", "outer 2\ninner 2"),
+    ],
+)
+def test_a_stream_looks_as_on_a_terminal_however_it_is_cut(written, seen):
+    for pieces in ([written], re.findall(r"\x1b\[A|.", written, re.DOTALL)):
+        terminal = Terminal()
+        for piece in pieces:
+            terminal.write(piece)
+        assert terminal.text == seen
+
+
+def test_a_bar_stays_one_line_while_the_other_stream_prints():
+    outputs = Outputs("bar")
+    for step in range(3):
+        outputs.add(Printed("stderr", f"\rstep {step}"))
+        outputs.add(Printed("stdout", f"loss {step}\n"))
+    assert [output["text"] for output in outputs.shown()] == ["step 2", "loss 0\nloss 1\nloss 2\n"]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_flood_is_bounded_here_and_whole_in_its_log(seed):
+    rng, outputs, whole = random.Random(seed), Outputs("flood"), ""
+    for number in range(600):
+        text = f"{number}\n" * rng.choice([1, 10, 3000]) + "x" * rng.choice([0, 0, 0, 50_000])
+        outputs.add(Printed(rng.choice(["stdout", "stderr"]), text))
+        whole += text
+        assert sum(len(output["text"]) for output in outputs.shown()) < 2.1 * SHOWN
+    outputs.close()
+    shown = "".join(output["text"] for output in outputs.shown())
+    assert shown.startswith(whole[:1000]) and shown.endswith(whole[-1000:])
+    log = Path(re.search(r"is in (.*)\]", shown)[1])
+    assert log.read_text() == whole
+    log.unlink()
+
+
+def test_a_flood_of_rich_outputs_is_bounded_too():
+    outputs = Outputs("rich")
+    for number in range(5000):
+        outputs.add(
+            Displayed("display_data", json.dumps({"data": {"text/plain": str(number)}}).encode())
+        )
+    outputs.close()
+    shown = outputs.shown()
+    assert len(shown) < 850 and shown[-1]["data"] == {"text/plain": "4999"}

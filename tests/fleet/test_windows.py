@@ -1,0 +1,120 @@
+"""Windows workers: real Windows Python and torch wheels, under Wine."""
+
+import pytest
+
+from nbdist import CellError, FleetError
+from tests.fleet import cases
+from tests.fleet.machines import CODE, start_cluster, start_worker
+from tests.fleet.notebook import Notebook
+from tests.fleet.waiting import until
+from tests.lab import Network
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+
+
+class TestTwoWorkersOnGloo:
+    @pytest.fixture(scope="class")
+    def lab(self):
+        with Network() as network:
+            laptop = network.host("laptop")
+            pcs = [network.windows_host(f"WINBOX-{n}", torch="2.7.1") for n in (1, 2)]
+            folder = ("--workdir", "my wörk")
+            yield laptop, pcs, [start_worker(pc, laptop, *folder) for pc in pcs]
+
+    @pytest.fixture(scope="class")
+    def paired(self, lab):
+        """The main job, from a real notebook kernel."""
+        laptop, _, _ = lab
+        with Notebook(laptop.work, laptop) as notebook:
+            return [
+                notebook.run(code)
+                for code in (
+                    f"%dist_init --workers 2 --code {CODE}",
+                    "%%distributed\nseen = [torch.tensor(0) for _ in range(world_size)]\n"
+                    "dist.all_gather(seen, torch.tensor(rank))\n[int(t) for t in seen]",
+                    "%%distributed\nt = torch.tensor([rank + 1.]); dist.all_reduce(t); t",
+                    f"%%distributed\n{cases.TRAIN}\nimport os; print(os.name, os.getcwd()[-7:])",
+                )
+            ]
+
+    @pytest.fixture(scope="class")
+    def cluster(self, lab, paired):
+        with start_cluster(lab[0], workers=2, code=None) as cluster:
+            yield cluster
+
+    def test_a_notebook_pairs_by_code_and_runs_collectives_and_ddp(self, paired):
+        init, gathered, reduced, trained = paired
+        assert "engine gloo" in init and "Windows" in init and "torch 2.7.1" in init
+        assert "ranks 0, 1" in gathered and "[0, 1]" in gathered
+        assert "ranks 0, 1" in reduced and "tensor([3.])" in reduced
+        assert "nt my wörk" in trained
+
+    @pytest.mark.parametrize(
+        "case",
+        [
+            cases.main_job,
+            cases.one_rank_raises,
+            cases.one_rank_skips,
+            cases.shapes_differ,
+            cases.a_progress_bar_is_one_line,
+            cases.native_output_is_shown,
+            cases.prompts_reach_the_caller,
+        ],
+    )
+    def test_as_on_linux(self, cluster, case):
+        case(cluster)
+
+    @pytest.mark.parametrize("where", cases.BLOCKED)
+    def test_an_interrupt_reaches_a_rank_wherever_it_is(self, cluster, where):
+        cases.interrupt_reaches(cluster, where)
+
+    def test_a_dead_rank_is_reported_and_replaced(self, cluster):
+        cases.a_rank_dies(cluster, "os._exit(7)", "exit code 7")
+
+    def test_nothing_outlives_a_worker_that_is_killed_or_stopped(self, lab, cluster):
+        _, pcs, workers = lab
+        cell = cluster.submit(
+            "import subprocess, sys, time\n"
+            "child = subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(3600)'])\n"
+            "print('in'); time.sleep(3600)"
+        )
+        until(cell, lambda result: all(rank.stdout for rank in result.ranks))
+        workers[0].interrupt()
+        workers[1].kill()
+        with pytest.raises(CellError) as raised:
+            cell.wait()
+        assert "WINBOX-1 left: it was stopped" in str(raised.value)
+        assert "WINBOX-2 left: its process was killed" in str(raised.value)
+        assert workers[0].wait() == 0
+        for pc in pcs:
+            pc.wait_until_idle()
+
+
+def test_a_linux_laptop_and_a_windows_build_with_no_gloo_need_no_flag():
+    with Network() as network:
+        laptop, pc = network.host("laptop"), network.windows_host("WINBOX", torch="2.8.0")
+        start_worker(pc, laptop)
+        with start_cluster(laptop, 1, workers=1) as cluster:
+            status = cluster.status()
+            assert status.engine == "zmq" and status.links[0].direct
+            assert "drift" in " ".join(status.notes)
+            cases.main_job(cluster)
+            cases.one_rank_raises(cluster)
+            cases.one_rank_skips(cluster)
+            cases.shapes_differ(cluster)
+            for where in ("collective", "backward"):
+                cases.interrupt_reaches(cluster, where)
+            with laptop.entered(), pytest.raises(FleetError, match="gloo"):
+                cluster.configure(1, workers=1, backend="gloo", on_status=lambda _: None)
+
+
+@pytest.mark.parametrize("other", ["2.7.1", "2.4.1"])
+def test_windows_builds_of_different_ages_form_a_group(other):
+    with Network() as network:
+        laptop = network.host("laptop")
+        for name, torch in (("OLD", other), ("RECENT", "2.8.0")):
+            start_worker(network.windows_host(name, torch=torch), laptop)
+        with start_cluster(laptop, workers=2) as cluster:
+            assert cluster.status().engine == "zmq"
+            cases.main_job(cluster)
+            cases.interrupt_reaches(cluster, "backward")

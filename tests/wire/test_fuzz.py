@@ -1,0 +1,102 @@
+"""Seeded mutations of valid input: a parser returns or refuses, and does nothing else.
+
+NBDIST_FUZZ_ROUNDS makes the run longer; scripts/fuzz.py sets it.
+"""
+
+import contextlib
+import io
+import os
+import random
+
+import pytest
+
+from nbdist.coordinator.outputs import Outputs
+from nbdist.errors import ProtocolError, UsageError
+from nbdist.flags import read_numbers
+from nbdist.magics.lines import words
+from nbdist.wire import jobs as j
+from nbdist.wire import machines as m
+from nbdist.wire import pairing as p
+from nbdist.wire.address import read_address
+from nbdist.wire.frames import frame, read_frame_blocking
+from nbdist.wire.link import Link, aside, read_aside
+from nbdist.wire.message import Decoder, encode
+from nbdist.worker.native import Reader
+
+ROUNDS = int(os.environ.get("NBDIST_FUZZ_ROUNDS", 1500))
+SEED = int(os.environ.get("NBDIST_FUZZ_SEED", 0))
+TOKEN = b"\0" + bytes(range(65, 80))
+
+
+def mutations(sample):
+    rng = random.Random(SEED)
+    for _ in range(ROUNDS):
+        data = bytearray(sample)
+        for _ in range(rng.randint(1, 4)):
+            at, size = rng.randrange(len(data) + 1), rng.randint(0, 4)
+            data[at : at + rng.randint(0, 4)] = rng.choice(
+                [
+                    rng.randbytes(size),
+                    b"\xff" * size,
+                    data[:size],
+                    b"\x91" * 3000,
+                    b"[" * 3000,
+                    b"-",
+                ]
+            )
+        yield bytes(data)
+
+
+def through_a_link(data):
+    frames = [data[:17], data[17:], b""]
+    read_aside(frames)
+    Link().receive(frames)
+
+
+def shown(kind):
+    def parse(data):
+        outputs = Outputs("fuzz")
+        outputs.add(j.Displayed(kind, data))
+        outputs.add(j.Printed("stdout", data.decode(errors="replace")))
+        return outputs.shown()
+
+    return parse
+
+
+def as_text(parser):
+    return lambda data: parser(data.decode("latin-1"))
+
+
+FINISHED = j.Finished(1, 2.0, "failed", j.Failure("E", "m", ("t",)), names=("a",))
+DISPLAY = (
+    b'{"data": {"text/plain": "a\\r\\u001b[A"}, "metadata": {}, "transient": {"display_id": "x"}}'
+)
+PARSERS = {
+    "up": (Decoder(m.Up), encode(m.FromProcess(1, FINISHED))),
+    "down": (Decoder(m.Down), encode(m.ToRanks((1, 2), j.Run(1, 2, "code")))),
+    "aside": (Decoder(m.Aside), encode(m.Hello(1, b"a", "n", "Linux", ("cpu",), (), "/", b"", 0))),
+    "pairing": (Decoder(p.Talk), encode(p.Knock(1, bytes(32), "name"))),
+    "frame": (lambda data: read_frame_blocking(io.BytesIO(data), 1024), frame(p.NeedsCode(), b"x")),
+    "link": (through_a_link, b"".join(aside(b"body"))),
+    "native": (lambda data: list(Reader(TOKEN).feed(data)), b"a\xc3\xa9" + TOKEN + b"\2hi" + b"z"),
+    "output": (shown("display_data"), DISPLAY),
+    "address": (as_text(read_address), b"tcp://192.168.1.20:12355"),
+    "numbers": (as_text(lambda text: read_numbers(text, "ranks")), b"[0, 2-3]"),
+    "code": (as_text(p.read_code), b"123 456"),
+    "words": (as_text(words), b"--to 'a b' c # d"),
+}
+
+
+@pytest.mark.parametrize("name", PARSERS)
+def test_a_parser_reads_or_refuses(name):
+    parse, sample = PARSERS[name]
+    parse(sample)
+    for data in mutations(sample):
+        with contextlib.suppress(ProtocolError, UsageError, EOFError):
+            parse(data)
+
+
+def test_deep_nesting_in_an_unknown_field_is_refused():
+    nested = b"\x82\xa4type\xa9NeedsCode\xa1x" + b"\x91" * 500_000 + b"\0"
+    with pytest.raises(ProtocolError):
+        Decoder(p.Talk)(nested)

@@ -1,0 +1,32 @@
+import random
+
+import pytest
+
+from nbdist.worker.native import Note, Reader
+
+TOKEN = b"\0" + bytes(range(65, 80))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_text_and_notes_come_apart_however_the_reads_fall(seed):
+    stream = "naïve \0 ✓".encode() + TOKEN + b"\3abc" + "€".encode() + TOKEN + b"\0" + b"end"
+    rng, reader, seen = random.Random(seed), Reader(TOKEN), ""
+    while stream:
+        size = rng.randint(1, 9)
+        for piece in reader.feed(stream[:size]):
+            seen += f"<{piece}>" if isinstance(piece, Note) else piece
+        stream = stream[size:]
+    assert seen == "naïve \0 ✓<abc>€<>end"
+
+
+@pytest.mark.parametrize(
+    ("text", "page"),
+    [
+        ("Größe: café\n", "cp1252"),
+        ("Größe: café\n", "cp437"),
+        ("├───src\n", "cp437"),
+        ("5 €\n", "cp1252"),
+    ],
+)
+def test_legacy_code_pages_are_told_apart(text, page):
+    assert "".join(Reader(TOKEN).feed(text.encode(page) + "✓\n".encode())) == text + "✓\n"
