@@ -107,7 +107,8 @@ class Kit:
             kept = {key: os.environ[key] for key in ("NBDIST_HOME",) if key in os.environ}
             lines = [
                 "import os, runpy, sys",
-                f"os.chdir({str(Path.cwd())!a})",
+                f"here = {str(Path.cwd())!a}  # which a relative --workdir is counted from",
+                "if os.path.isdir(here): os.chdir(here)",
                 f"os.environ.update({kept!a})",
                 f"sys.argv[1:] = {flags!a}",
                 "runpy.run_module('nbdist.worker', run_name='__main__')",

@@ -114,10 +114,9 @@ def get(pipes: Pipes, paths: Sequence[str], *, to: Path | None, progress: Progre
     offer = reader.record(files.Offer)
     files_names.refuse(
         {
-            entry.name: files_names.fault(entry.name, windows=False) or "it was not asked for"
+            entry.name: "it was not asked for"
             for entry in offer.entries
-            if files_names.fault(entry.name, windows=False)
-            or not files_names.asked_for(entry.name, paths)
+            if not files_names.asked_for(entry.name, paths, keep_folders=to is None)
         }
     )
 

@@ -65,6 +65,8 @@ class Reloader:
         self._workdir = Path(os.path.realpath(workdir))
         self._sources: dict[str, _Source] = {}
         self._earlier: dict[tuple[str, str], list[Any]] = {}
+        self._lacking: dict[str, list[str]] = {}
+        """Modules whose edit needs an import that failed, and what the user was told."""
         finders: list[Any] = sys.meta_path
         finders.insert(finders.index(PathFinder), self)
 
@@ -89,11 +91,17 @@ class Reloader:
                     changed.append(name)
             except OSError:
                 continue  # deleted, or in the middle of being saved: the loaded code stays
-        if not changed:
+        # What was missing may have been installed or copied since, with no further edit.
+        told = {name: lines for name, lines in self._lacking.items() if name not in changed}
+        if not changed and not told:
             return []
+        self._lacking.clear()
         importlib.invalidate_caches()
         linecache.checkcache()
-        return [line for name in self._in_order(changed) for line in self._reload(name)]
+        results = {name: self._reload(name) for name in self._in_order([*changed, *told])}
+        return [
+            line for name, lines in results.items() if lines != told.get(name) for line in lines
+        ]
 
     def _is_users(self, name: str, origin: str) -> bool:
         if name.partition(".")[0] == "nbdist" or "site-packages" in origin:
@@ -138,10 +146,13 @@ class Reloader:
             frames = traceback.extract_tb(error.__traceback__)
             lines = [frame.lineno for frame in frames if frame.filename == path]
             where = f", line {lines[-1]}" if lines else ""
-            return [
+            told = [
                 f"{os.path.basename(path)} was edited but no longer imports, so its earlier code "
                 f"stays in use ({type(error).__name__}: {error}{where})."
             ]
+            if isinstance(error, ImportError):
+                self._lacking[name] = told
+            return told
         for key, value in before.items():  # a package forgets its submodules when it is cleared
             if isinstance(value, types.ModuleType) and value.__name__ == f"{name}.{key}":
                 vars(module).setdefault(key, value)

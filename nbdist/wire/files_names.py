@@ -124,7 +124,7 @@ def case_clashes(names: Iterable[str]) -> dict[str, str]:
     return clashes
 
 
-def asked_for(name: str, paths: Sequence[str]) -> bool:
+def asked_for(name: str, paths: Sequence[str], *, keep_folders: bool) -> bool:
     """Whether `collect` could have made this name from `paths`. A worker that is asked for a
     checkpoint must not be able to answer with a module that the notebook will import."""
     parts = nfc(name).lower().split("/")
@@ -132,7 +132,10 @@ def asked_for(name: str, paths: Sequence[str]) -> bool:
         pattern = nfc(os.path.normpath(path.replace("\\", "/"))).lower().split(os.sep)
         if pattern[-1] in ("", ".", "..", "~"):
             return True
-        if any(_starts_with(parts, pattern[start:]) for start in range(len(pattern))):
+        inside = keep_folders and not re.fullmatch(r"|\.\.|~.*|.:", pattern[0])
+        if any(
+            _starts_with(parts, pattern[skip:]) for skip in range(1 if inside else len(pattern))
+        ):
             return True
     return False
 

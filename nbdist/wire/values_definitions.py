@@ -104,8 +104,8 @@ class Definitions:
         else:
             scope = self._scopes.setdefault(id(names), _Call(Scope, (module, _Call(home))))
             read, mentioned = values_source.global_names(code)
-            # Each kernel has its own get_ipython and display.
-            used = {n: names[n] for n in read if n in names and n not in ("get_ipython", "display")}
+            # Each kernel has its own get_ipython.
+            used = {n: names[n] for n in read if n in names and n != "get_ipython"}
             for name, value in used.items():
                 self.uses[id(value)] = f"the global {name}, which {function.__qualname__} uses"
                 submodules += _submodules(value, mentioned)
@@ -235,7 +235,8 @@ def _reduce_class(cls: Any) -> tuple[Any, ...]:
 def _is_written(value: object) -> bool:
     """Whether the user wrote this method, and not the standard library."""
     names = getattr(getattr(value, "__func__", value), "__globals__", {})
-    return bool(names) and not names["__name__"].startswith(("enum", "collections", "namedtuple_"))
+    module = names.get("__name__", "")
+    return bool(names) and not module.startswith(("enum", "collections", "namedtuple_"))
 
 
 def _is_generated(name: str, value: Any) -> bool:

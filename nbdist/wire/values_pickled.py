@@ -2,7 +2,6 @@
 
 import pathlib
 import pickle
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -29,13 +28,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, item: Any) -> Any:
         self._seen.append(item)
+        of_torch = str(type(item).__module__).partition(".")[0] == "torch"
         if (number := self._block(item)) is not None:
-            is_tensor = type(item).__module__.startswith("torch")
-            attributes = vars(item) if is_tensor else None
+            attributes = vars(item) if of_torch else None
             return _block, (number,), attributes or None, None, None, _set_attributes
         if type(item) in (pathlib.PosixPath, pathlib.WindowsPath):
             return _path, (item.as_posix(),)
-        if type(item).__module__.startswith("torch") and "torch" in sys.modules:
+        if of_torch:
             from nbdist.wire import values_tensors
 
             if values_tensors.is_plain(item):

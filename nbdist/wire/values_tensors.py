@@ -2,6 +2,8 @@
 
 import ctypes
 import math
+import mmap
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -72,6 +74,7 @@ def receive(block: TensorBlock, reader: Reader, device: object) -> torch.Tensor:
             f"There is no room on {where} for a {block.dtype}{list(block.shape)} tensor: {error}"
         ) from None
     if block.size:
+        _ask_for_huge_pages(row)
         for slab in slabs(row.view(torch.uint8), 1):
             staged = (
                 slab if slab.is_cpu else torch.empty(len(slab), dtype=torch.uint8, device="cpu")
@@ -194,6 +197,14 @@ def _packed_strides(tensor: torch.Tensor) -> tuple[int, ...]:
         strides[axis] = step
         step *= max(tensor.shape[axis], 1)
     return tuple(strides)
+
+
+def _ask_for_huge_pages(row: torch.Tensor) -> None:
+    """Faulting in fresh memory page by page costs several times the copy. NumPy does this too."""
+    if sys.platform == "linux" and row.is_cpu and row.nbytes >= 4 * CHUNK:
+        skip = -row.data_ptr() % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(row.data_ptr() + skip), ctypes.c_size_t(row.nbytes - skip)
+        ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
 
 
 def _memory(slab: torch.Tensor) -> memoryview:

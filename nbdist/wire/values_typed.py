@@ -35,6 +35,7 @@ Step = None | bool | int | float | str | Use | Make
 _Parts = tuple[str, Iterable[Any]]
 
 _MAX_STEPS = MAX_MANIFEST // 8
+_MAX_ALIKE = 256
 _COLLECTIONS = {kind: kind.__name__ for kind in (list, tuple, set, frozenset)}
 _FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float, str)}
 _TIMES = (datetime.datetime, datetime.date, datetime.time)
@@ -90,6 +91,8 @@ def flatten(value: object, block: Callable[[object], int | None]) -> list[Step]:
 def rebuild(steps: Sequence[Step], blocks: Sequence[object]) -> object:
     values: list[Any] = []
     depths: list[int] = []
+    # So that a short list cannot ask for a million copies of one long block.
+    may_copy = len(steps) + sum(len(block) for block in blocks if type(block) is bytes)
     for step in steps:
         depth = 0
         value: object = step
@@ -100,6 +103,8 @@ def rebuild(steps: Sequence[Step], blocks: Sequence[object]) -> object:
             depth = max(depths[start:], default=0) + 1
             if start < 0 or depth > MAX_DEPTH:
                 raise ValueError(f"containers lack their items or nest over {MAX_DEPTH} deep")
+            if step.kind in ("str", "bytearray") and (may_copy := may_copy - len(values[-1])) < 0:
+                raise ValueError("a block is copied more than once")
             value = _MAKERS[step.kind](*values[start:])
             del values[start:], depths[start:]
         values.append(value)
@@ -146,7 +151,7 @@ def _take_apart(item: Any) -> _Parts:
         return "Decimal", [str(item)]
     if kind in (pathlib.PosixPath, pathlib.WindowsPath):
         return "Path", [item.as_posix()]
-    library = kind.__module__.partition(".")[0]
+    library = str(kind.__module__).partition(".")[0]
     if library == "torch":
         return _take_apart_torch(item)
     if library == "numpy":
@@ -189,7 +194,14 @@ def _flat(mapping: dict[Any, Any]) -> Iterable[Any]:
 
 
 def _dict(*flat: Any) -> dict[Any, Any]:
-    return dict(zip(flat[::2], flat[1::2], strict=True))
+    return dict(zip(_keys(flat[::2]), flat[1::2], strict=True))
+
+
+def _keys(keys: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Numbers can be chosen to share a hash, and a dict of those takes hours to build."""
+    if len(keys) > _MAX_ALIKE and max(collections.Counter(map(hash, keys)).values()) > _MAX_ALIKE:
+        raise ValueError(f"over {_MAX_ALIKE} keys have one hash")
+    return keys
 
 
 def _ordered(metadata: object, *flat: Any) -> object:
@@ -224,8 +236,8 @@ def _load(module: str) -> Any:
 _MAKERS: dict[str, Callable[..., object]] = {
     "list": lambda *items: list(items),
     "tuple": lambda *items: items,
-    "set": lambda *items: set(items),
-    "frozenset": lambda *items: frozenset(items),
+    "set": lambda *items: set(_keys(items)),
+    "frozenset": lambda *items: frozenset(_keys(items)),
     "dict": _dict,
     "Counter": lambda *flat: collections.Counter(_dict(*flat)),
     "OrderedDict": _ordered,

@@ -8,6 +8,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import psutil
+import pynvml
 import pytest
 
 from tests.lab import CHECKOUT, Network
@@ -47,6 +49,14 @@ def test_a_dry_run_lists_the_steps_with_torch_before_the_rest(sh, tmp_path):
     assert steps[-1].endswith("nbdist-worker/work' --host 192.168.1.20 -n 2")
     assert not (tmp_path / "home é").exists()
     assert "--torch-backend cu126 torch" in sh("--dry-run", "--torch", "cu126", "install-torch")
+
+
+def test_torch_is_chosen_with_only_the_two_packages_that_are_installed_by_then(tmp_path):
+    for module in (psutil.__path__[0], pynvml.__file__, CHECKOUT / "nbdist"):
+        (tmp_path / Path(module).name).symlink_to(module)
+    command = [sys.executable, "-S", CHECKOUT / "worker/kit.py", "--dry-run", "install-torch"]
+    said = subprocess.check_output(command, env={"PYTHONPATH": str(tmp_path)}, text=True)
+    assert "build is the right one" in said and said.endswith(" torch\n")
 
 
 @pytest.mark.parametrize(

@@ -101,6 +101,15 @@ def test_a_broken_edit_is_told_once_and_the_old_code_stays(notebook, broken):
     assert notebook.run("out = f(), mine.N") == (2, 2)
 
 
+def test_an_edit_takes_effect_once_what_it_imports_has_arrived(notebook):
+    notebook.write("mine.py", "N = 1")
+    notebook.run("import mine")
+    notebook.write("mine.py", "from mine2 import N")
+    assert notebook.run("out = mine.N") == 1 and "mine2" in notebook.told[0]
+    notebook.write("mine2.py", "N = 2")
+    assert notebook.run("out = mine.N") == 2 and notebook.told == []
+
+
 def test_installed_packages_and_deleted_files_are_left_alone(notebook, monkeypatch):
     notebook.write(".venv/lib/site-packages/mine.py", "N = 1")
     notebook.write("mine2.py", "N = 1")

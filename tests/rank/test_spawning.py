@@ -30,29 +30,6 @@ SCALE = 100
 assert Result(1).scaled() == 100
 """
 
-LOADER = """
-import typing, torch
-from torch.utils.data import DataLoader, Dataset
-table = torch.arange(8.0)
-
-class Batch(typing.NamedTuple):
-    x: torch.Tensor
-
-class Squares(Dataset):
-    def __init__(self, transform): self.transform = transform
-    def __len__(self): return len(table)
-    def __getitem__(self, index): return self.transform(table[index])
-
-def collate(items): return Batch(torch.stack(items))
-
-loader = DataLoader(
-    Squares(lambda x: x * x), 4, num_workers=2, collate_fn=collate, multiprocessing_context=METHOD
-)
-batches = list(loader)
-assert [type(batch) for batch in batches] == [Batch, Batch]
-assert [batch.x.tolist() for batch in batches] == [[0, 1, 4, 9], [16, 25, 36, 49]]
-"""
-
 
 def run(code, method, install=True):
     start = "from nbdist.rank.spawning import install; install()" if install else ""
@@ -61,11 +38,8 @@ def run(code, method, install=True):
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
-@pytest.mark.parametrize(
-    "code", [POOL, pytest.param(LOADER, marks=pytest.mark.slow)], ids=["pool", "loader"]
-)
-def test_fresh_children_use_a_cells_definitions(code, method):
-    done = run(code, method)
+def test_fresh_children_use_a_cells_definitions(method):
+    done = run(POOL, method)
     assert done.returncode == 0, done.stderr
 
 

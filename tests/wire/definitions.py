@@ -1,4 +1,4 @@
-"""A cell full of definitions, and a cell that must run wherever they have been pushed."""
+"""Cells for several tests: definitions, a check of them once pushed, and a DataLoader."""
 
 CELL = '''
 import abc, collections, concurrent.futures, contextlib, dataclasses, enum, functools, math, typing
@@ -158,4 +158,27 @@ assert slim == Slim(1, boost=1) and not hasattr(slim, "__dict__")
 assert point == Point(1, 5) and point.norm() == 6 and repr(point._replace(y=0)) == "Point(x=1, y=0)"
 assert Box[int](3).item == 3 and Row(text="x") == {"text": "x"} and Pair(1, 2).b == 2
 assert issubclass(Oops, ValueError) and path == Path("a", "b")
+"""
+
+LOADER = """
+import typing, torch
+from torch.utils.data import DataLoader, Dataset
+table = torch.arange(8.0)
+
+class Batch(typing.NamedTuple):
+    x: torch.Tensor
+
+class Squares(Dataset):
+    def __init__(self, transform): self.transform = transform
+    def __len__(self): return len(table)
+    def __getitem__(self, index): return self.transform(table[index])
+
+def collate(items): return Batch(torch.stack(items))
+
+loader = DataLoader(
+    Squares(lambda x: x * x), 4, num_workers=2, collate_fn=collate, multiprocessing_context=METHOD
+)
+batches = list(loader)
+assert [type(batch) for batch in batches] == [Batch, Batch]
+assert [batch.x.tolist() for batch in batches] == [[0, 1, 4, 9], [16, 25, 36, 49]]
 """

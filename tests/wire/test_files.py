@@ -250,7 +250,7 @@ def offering(tmp_path, names):
 )
 def test_a_worker_cannot_write_outside_the_folder_or_what_was_not_asked_for(name, here, tmp_path):
     with pytest.raises(TransferError, match="Nothing was copied") as refusal:
-        offering(tmp_path, ["out/fine", name]).get("out")
+        offering(tmp_path, ["out/fine", name]).get("out/*")
     assert repr(name) in str(refusal.value)
     assert read(tmp_path) == {"payload": b"payload"}
 

@@ -3,12 +3,14 @@
 import os
 import pickle
 import random
+import types
 
 import numpy as np
 import pytest
 import torch
 
 from nbdist.errors import NbdistError, ProtocolError, TransferError
+from nbdist.rank.transfers import TASKS
 from nbdist.wire import values_typed
 from nbdist.wire.values import Manifest, Parcel
 from nbdist.wire.values_blocks import ArrayBlock, BytesBlock, TensorBlock
@@ -40,6 +42,15 @@ def test_the_helpers_here_can_write_a_good_answer():
     assert pull(*answer([Use(0)], tensor(), data=bytes(8))).tolist() == [0, 0]
 
 
+@pytest.mark.parametrize(("place", "lands_on"), [("gpu", "meta"), ("cpu", "cpu")])
+def test_only_a_tensor_that_left_a_gpu_goes_to_the_ranks_device(place, lands_on):
+    # The meta device stands in for a card.
+    data = b"".join(answer([Use(0)], tensor(place=place), data=bytes(8)))
+    names = {"device": torch.device("meta")}
+    TASKS["push"](types.SimpleNamespace(receive=lambda: memoryview(data)), names, None)
+    assert names["x"].device.type == lands_on and names["x"].shape == (2,)
+
+
 def test_a_pickle_that_was_not_asked_for_is_not_opened(tmp_path):
     class Trap:
         def __reduce__(self):
@@ -56,6 +67,12 @@ MALFORMED = {
     "a huge manifest": [b"\xff\xff\xff\xff"],
     "deep msgpack": [(10**6).to_bytes(4, "big"), b"\x91" * 10**6],
     "deep tuples": answer([0, *[Make("tuple", 1)] * 100_000, Make("set", 1)]),
+    "keys with one hash": answer(
+        [*(s for n in range(999) for s in (hex(n * (2**61 - 1)), Make("int", 1))), Make("set", 999)]
+    ),
+    "endless copies": answer(
+        [*[Use(0), Make("str", 1)] * 999, Make("list", 999)], BytesBlock(9999), data=bytes(9999)
+    ),
     "an unknown kind": answer(["1", Make("eval", 1)]),
     "missing items": answer([1, Make("list", 5)]),
     "two values": answer([1, 2]),

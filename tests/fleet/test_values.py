@@ -1,0 +1,155 @@
+"""Values between a notebook and real ranks."""
+
+import re
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from nbdist import Cluster
+from nbdist.errors import TransferError
+from tests.fleet.notebook import Notebook
+from tests.fleet.waiting import assert_group_works, until
+from tests.wire.definitions import CELL, CHECK, LOADER, NAMES
+
+MODEL = """
+import torch
+from torch import nn
+WIDTH = 3
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x): return 2 * x
+    @staticmethod
+    def backward(ctx, grad): return 2 * grad
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.last.weight = self.first.weight
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.last(torch.relu(self.first(x)))
+
+@torch.no_grad()
+def predict(model): return model(torch.ones(WIDTH, device=device))
+
+def shifted(x): return x.sin() * WIDTH + rank
+
+model = Net()
+expected = model(torch.ones(WIDTH)).detach()
+"""
+
+
+def test_values_go_to_the_chosen_ranks_and_come_back(cluster):
+    batch = {"x": torch.arange(10.0).view(5, 2), "names": list("abcde")}
+    cluster.push({"batch": batch}, split=True)
+    assert cluster.pull("batch['names']") == [list("abc"), list("de")]
+    assert torch.equal(torch.cat(cluster.pull("batch['x']")), batch["x"])
+    cluster.push({"batch": None}, ranks=1)
+    assert cluster.pull("batch is None") == [False, True]
+
+
+def test_a_failure_names_its_rank_and_the_fleet_goes_on(cluster):
+    cluster.run("thing = object() if rank else torch.ones(30 << 20, dtype=torch.uint8)")
+    with pytest.raises(TransferError, match=r"rank 1.*thing is a.* object.*--pickle"):
+        cluster.pull("thing")
+    assert type(cluster.pull("thing", rank=1, pickle=True)) is object
+    with pytest.raises(TransferError, match=r"NameError.*no_such_name"):
+        cluster.pull("no_such_name")
+    with pytest.raises(TransferError, match="lazy cannot travel"):
+        cluster.push({"lazy": (n for n in "ab")})
+    assert_group_works(cluster)
+
+
+def test_an_interrupted_transfer_leaves_the_old_value(cluster):
+    def interrupt(done, total):
+        if done > total / 4:
+            raise KeyboardInterrupt
+
+    cluster.push({"kept": 1})
+    with pytest.raises(KeyboardInterrupt):
+        cluster.push({"kept": torch.ones(16 << 20)}, progress=interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        cluster.pull("torch.ones(16 << 20)", progress=interrupt)
+    assert cluster.pull("kept") == [1, 1]
+
+
+def test_values_travel_while_a_background_cell_runs(cluster):
+    cell = cluster.submit("import time; stop = 0; print('in')\nwhile not stop: time.sleep(0.01)")
+    until(cell, lambda result: all(rank.stdout for rank in result.ranks))
+    assert cluster.pull("stop") == [0, 0]
+    cluster.push({"stop": 1})
+    assert cell.wait().ok
+
+
+@pytest.mark.slow
+def test_what_a_notebook_defines_works_on_its_ranks(tmp_path):
+    with Notebook(tmp_path) as notebook:
+        notebook.run("%dist_init -n 2 --device cpu")
+        notebook.run(CELL)
+        notebook.run(f"%dist_push {' '.join(NAMES)}")
+        notebook.run(f"%%distributed\n{CHECK}")
+        notebook.run(MODEL)
+        notebook.run("%dist_push model predict expected shifted Doubled")
+        notebook.run("%dist_push Net")
+        notebook.run("""%%distributed
+assert type(model) is Net and model.last.weight is model.first.weight
+assert torch.allclose(predict(model), expected)
+assert torch.allclose(torch.jit.script(model)(torch.ones(3)), expected)
+assert torch.compile(shifted, backend="eager", fullgraph=True)(torch.zeros(1)) == rank
+wrapped = torch.nn.parallel.DistributedDataParallel(model)
+Doubled.apply(wrapped(torch.ones(3))).sum().backward()
+assert model.last.bias.grad.tolist() == [2, 2, 2]
+torch.save(model.state_dict(), f"model{rank}.pt")
+""")
+        notebook.run("back = %dist_pull --pickle --rank 1 model\nassert type(back) is Net")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_loader_from_a_cell_works_with_fresh_children(cluster, method):
+    cluster.run(f"METHOD = {method!r}\n{LOADER}", ranks=0)
+    assert cluster.pull("len(batches)", rank=0) == 2
+
+
+class Peaks:
+    """How far each process's resident memory has risen above where it stood, in GiB."""
+
+    def __init__(self, pids):
+        self._pids = pids
+        for pid in pids:
+            Path(f"/proc/{pid}/clear_refs").write_text("5")
+        self._before = self._read()
+
+    def rise(self):
+        return [now - before for now, before in zip(self._read(), self._before, strict=True)]
+
+    def _read(self):
+        texts = [Path(f"/proc/{pid}/status").read_text() for pid in self._pids]
+        return [int(re.search(r"VmHWM:\s+(\d+)", text)[1]) / 2**20 for text in texts]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not psutil.LINUX, reason="reads peak memory from /proc")
+def test_a_huge_tensor_needs_no_more_than_a_tenth_beyond_itself(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    size, count = 2.5, int(2.5 * 2**30) // 8
+    with Cluster(1, device="cpu") as cluster:
+        cluster.push({"warm": torch.ones(1)})
+        rank = psutil.Process(cluster.status().ranks[0].pid)
+        pids = [psutil.Process().pid, rank.ppid(), rank.pid]
+        # Rows with a gap between them, which cannot be sent where they lie.
+        sent = torch.arange(count // 1024 * 1025).view(-1, 1025)[:, :1024]
+
+        peaks = Peaks(pids)
+        cluster.push({"x": sent})
+        notebook, agent, receiver = peaks.rise()
+        assert max(notebook, agent, receiver - size) < size / 10 and receiver > size * 0.99
+
+        peaks = Peaks(pids)
+        back = cluster.pull("x", rank=0)
+        receiver, agent, sender = peaks.rise()
+        assert max(sender, agent, receiver - size) < size / 10 and receiver > size * 0.99
+        assert torch.equal(back, sent)
