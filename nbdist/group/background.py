@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from typing import TypeVar
 
+from nbdist.group.links.pump import settle
 from nbdist.group.operation import Steps
 from nbdist.group.staging import Stage
 
@@ -32,10 +33,7 @@ def aside(task: Callable[[], T], wake: Callable[[], None]) -> Generator[None, No
     outcome = Future[T]()
 
     def run() -> None:
-        try:
-            outcome.set_result(task())
-        except Exception as error:
-            outcome.set_exception(error)
+        settle(outcome, task)
         wake()
 
     start(run)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from nbdist.group import meeting
 from nbdist.group.background import aside, copying
 from nbdist.group.engines.zmq import ZmqEngine
-from nbdist.group.messages import Meet
+from nbdist.group.messages import Meet, Signature
 from nbdist.group.operation import Operation, Steps
 from nbdist.group.streams import CHUNK, Streams
 
@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Move = Callable[[ZmqEngine], Steps]
+
+DESTROY = Signature("destroy_process_group")
+"""A meeting that nobody waits for. After it, no member can still be reading from the engine."""
 
 
 class _Turn(NamedTuple):
@@ -87,15 +90,11 @@ class Collectives:
             self._steps = None
             self._epoch.finish(turn.operation)
 
-    def release(self) -> None:
-        """The group was destroyed. Free its engine, unless calls are still on their way."""
-        if self._engine and not self._queue:
-            self._engine.close()
-
     def close(self) -> None:
         self._queue.clear()
         self._steps = None
-        self.release()
+        if self._engine:
+            self._engine.close()
 
     def meet(self) -> Steps:
         turn = self._queue[0]
@@ -141,6 +140,8 @@ class Collectives:
         stage = turn.operation.stage
         if turn.move is None or stage is None:
             yield from self.meet()
+            if turn.operation.signature == DESTROY and self._engine:
+                self._engine.close()
             return
         self._engine = self._engine or self._epoch.make_engine(self, turn.operation.team)
         yield from copying(stage, stage.load, self.wake)

@@ -41,8 +41,7 @@ class DefaultGroup:
         """Make the default group that of `epoch`, keeping the one that exists if it will do."""
         old, self._epoch = self._epoch, epoch
         if epoch is not old:
-            for model in list(self._patches.ddp_models):
-                internals.reset_ddp(model)
+            self._patches.restart_ddp()
             same = old and (old.rank, old.world) == (epoch.rank, epoch.world)
             if not (old and same) or "nccl" in (old.engine, epoch.engine):
                 self._world = self._installed = None

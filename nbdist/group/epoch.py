@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from nbdist.group import pairs
-from nbdist.group.collectives import Collectives
+from nbdist.group.collectives import DESTROY, Collectives, Move
 from nbdist.group.engines.gloo import GlooEngine
 from nbdist.group.engines.zmq import ZmqEngine
 from nbdist.group.errors import GroupError
@@ -20,6 +20,7 @@ from nbdist.group.messages import (
     Break,
     Chunk,
     Credit,
+    Leave,
     Meet,
     Note,
     Offer,
@@ -30,7 +31,7 @@ from nbdist.group.messages import (
 from nbdist.group.operation import WORLD, Operation, Steps, Team
 from nbdist.group.store import LinkStore
 from nbdist.group.table import Table
-from nbdist.group.wording import name_place
+from nbdist.group.wording import name_place, name_ranks
 from nbdist.wire.group import Form
 from nbdist.wire.message import Bytes
 
@@ -66,6 +67,7 @@ class Epoch:
         self.failure: str | None = None
         self.pending: dict[Operation, None] = {}
         self.told, self.heard = Counter[int](), Counter[int]()
+        self.left: set[int] = set()
         self.groups: dict[str, Collectives] = {}
         self.pairs = pairs.Pairs(self)
         self.post = around.post
@@ -83,8 +85,13 @@ class Epoch:
         if self.failure is None:
             self.pending[operation] = None
             begin()
+            if self.left:
+                self._miss_leavers([operation])
         else:
             operation.fail(self.failure)
+
+    def issue(self, operation: Operation, move: Move | None) -> None:
+        self.group(operation.team.name).issue(operation, move)
 
     def step(self, operation: Operation, steps: Steps) -> bool:
         """Take a call as far as it can go. True if that is its end."""
@@ -137,6 +144,9 @@ class Epoch:
                 self.finish(request)
             case Break():
                 self.fail(note.reason, note.mismatch)
+            case Leave():
+                self.left.add(peer)
+                self._miss_leavers(list(self.pending))
 
     def ask(
         self,
@@ -150,6 +160,24 @@ class Epoch:
         id_ = next(self._request_ids)
         self._requests[id_] = request
         self.tell(request.peer, Ask(self.number, id_, lasting, verb, keys, values), b"")
+
+    def owed(self) -> list[Operation]:
+        """The calls that other ranks cannot finish without more from this one."""
+        return [
+            operation
+            for operation in self.pending
+            if operation.signature != DESTROY
+            and (operation.kind == "collective" or operation.met is not None)
+        ] + self.pairs.withheld()
+
+    def leave(self) -> None:
+        """Let the others go on with whatever does not need this rank."""
+        if owed := self.owed():
+            what = owed[0].signature.op + name_place(owed[0].place)
+            self.break_off(f"The group stopped because {self.name_self()} left during {what}.")
+        elif self.failure is None:
+            for peer in self.world.members:
+                self.tell(peer, Leave(self.number), b"")
 
     def break_off(self, reason: str, mismatch: str | None = None) -> None:
         """End the epoch for a reason found here, and let everyone know."""
@@ -194,6 +222,19 @@ class Epoch:
             return call.value
 
         return LinkStore(request)
+
+    def _miss_leavers(self, operations: list[Operation]) -> None:
+        for operation in operations:
+            if operation.done or operation.met is not None or operation.signature == DESTROY:
+                continue
+            if operation.kind == "collective":
+                gone = self.left.intersection(self.group(operation.team.name).absent(operation))
+            else:
+                peers = set(operation.team.members) if operation.peer is None else {operation.peer}
+                gone = peers - {self.rank} if peers - {self.rank} <= self.left else set()
+            if gone:
+                what = operation.signature.op + name_place(operation.place)
+                self.break_off(f"{what} needs {name_ranks(gone)}, which left the group.")
 
     def _hear_stream(self, peer: int, note: Chunk | Credit, data: memoryview) -> None:
         group = None if note.stream == pairs.STREAM else self.group(note.stream)

@@ -11,7 +11,7 @@ from torch import Tensor
 from nbdist.group import internals, sparse
 from nbdist.group.errors import GroupError
 from nbdist.group.messages import Signature
-from nbdist.group.operation import Team
+from nbdist.group.operation import WORLD, Team
 from nbdist.group.plans import Plan, Planner, ReduceOp, real
 from nbdist.group.reductions import name_dtype
 from nbdist.group.session import Session
@@ -157,7 +157,9 @@ class Guard(internals.PythonGroup):
         return Works(works)
 
     def shutdown(self) -> None:
-        self._session.release(self.team)
+        # The fleet's own group goes on, for the next init_process_group to join.
+        if self.team.name != WORLD:
+            self._session.destroy(self.team)
 
     def abort(self) -> None:
         self._session.give_up("aborted it")

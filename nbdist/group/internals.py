@@ -21,6 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 c10d: Any = dist.distributed_c10d
 _C: Any = torch._C
+_ProcessGroup: Any = dist.ProcessGroup
 _Gloo: Any = getattr(c10d, "ProcessGroupGloo", None)
 _init_process_group = dist.init_process_group
 plain_future_wait: Callable[[Any], Any] = _C.Future.wait
@@ -108,15 +109,27 @@ def count_nccl_calls() -> int:
     return sum(1 + group._get_sequence_number_for_group() for group in c10d._world.pg_map)
 
 
-def reset_ddp(model: Any) -> None:
-    """Put DDP back to before its first step: a fault may have left ranks at different points."""
-    if not hasattr(model, "reducer"):
-        return
-    model.reducer._reset_state()
+def _restart_ddp(model: Any, build_reducer: Callable[[Any], None]) -> None:
+    """Put DDP back to before its first step: a fault may have left ranks at different points.
+
+    A new reducer is the surest way, since ranks may even differ in how their buckets are laid out.
+    But a communication hook may keep state for each bucket, and then the layout must stay.
+    """
     model._has_rebuilt_buckets = False
     model.require_forward_param_sync = True
+    if model._comm_hooks and not model.static_graph:
+        model.reducer._reset_state()
+        return
+    if hasattr(model, "reducer"):
+        model.reducer._remove_autograd_hooks()
+        del model.reducer, model.logger  # Their buckets are as large as the model.
+    build_reducer(model)
+    for hook, state in model._comm_hooks:
+        dist._register_comm_hook(model.reducer, state, hook)  # type: ignore[attr-defined]
     if model.static_graph:
         model._static_graph_delay_allreduce_enqueued = False
+        model.reducer._set_static_graph()
+        model.logger._set_static_graph()
 
 
 class Patches:
@@ -124,7 +137,8 @@ class Patches:
 
     def __init__(self) -> None:
         self._undo: list[tuple[Any, str, Any]] = []
-        self.ddp_models = weakref.WeakSet[Any]()
+        self._reducer_builders = weakref.WeakKeyDictionary[Any, Callable[[Any], None]]()
+        self._stale_models = weakref.WeakSet[Any]()
 
     def undo(self) -> None:
         while self._undo:
@@ -170,14 +184,26 @@ class Patches:
         self._set(_C.Future, "wait", wait)
 
     def track_ddp(self) -> None:
-        helper = DistributedDataParallel._ddp_init_helper
+        ddp: Any = DistributedDataParallel
+        build, pre_forward = ddp._ddp_init_helper, ddp._pre_forward
 
-        @wraps(helper)
-        def tracked(model: Any, *args: Any, **kwargs: Any) -> Any:
-            self.ddp_models.add(model)
-            return helper(model, *args, **kwargs)  # type: ignore[no-untyped-call]
+        def build_and_remember(model: Any, *args: Any, **kwargs: Any) -> None:
+            build(model, *args, **kwargs)
+            self._reducer_builders[model] = lambda again: build(again, *args, **kwargs)
 
-        self._set(DistributedDataParallel, "_ddp_init_helper", tracked)
+        def restart_if_stale(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if self._stale_models and model in self._stale_models:
+                with torch.inference_mode(False):
+                    _restart_ddp(model, self._reducer_builders[model])
+                self._stale_models.discard(model)
+            return pre_forward(model, *args, **kwargs)
+
+        self._set(ddp, "_ddp_init_helper", build_and_remember)
+        self._set(ddp, "_pre_forward", restart_if_stale)
+
+    def restart_ddp(self) -> None:
+        """Restart each DDP model at its next forward. A backward before that still syncs."""
+        self._stale_models.update(self._reducer_builders)
 
     def _set(self, owner: Any, name: str, value: Any) -> None:
         self._undo.append((owner, name, vars(owner)[name]))
@@ -202,11 +228,11 @@ def _gloo_replaced(make: Callable[[], dist.ProcessGroup]) -> Iterator[None]:
         c10d.ProcessGroupGloo = _Gloo
 
 
-class PythonGroup(dist.ProcessGroup):
+class PythonGroup(_ProcessGroup):  # type: ignore[misc]
     """What torch asks of a ProcessGroup that has no backend of its own."""
 
     def __init__(self, rank: int, size: int) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg,arg-type]
+        super().__init__(rank, size)
         self._name = self._description = ""
         self._options = SimpleNamespace()
 

@@ -3,8 +3,8 @@
 import atexit
 import logging
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from functools import partial
 
 from nbdist.errors import FleetError
@@ -39,6 +39,8 @@ from nbdist.wire.message import Bytes
 __all__ = ["Ended", "Member"]
 
 _REBUILT = "The group was rebuilt while this call was on its way."
+_LINGER = 2.0
+"""How long a rank that leaves waits for its last calls, and then for silent peers."""
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +64,8 @@ class Member:
         self._machines: tuple[str, ...] = ()
         self._epoch: Epoch | None = None
         self._newest, self._reason = -1, _REBUILT
+        self._unobeyed = 0
+        """Forms and Aborts that were handled, and that the pump has yet to carry out."""
         self._early: list[tuple[int, messages.AnyNote, memoryview]] = []
         self._reported: Snapshot | None = None
         self._nccl_calls = 0
@@ -80,33 +84,24 @@ class Member:
 
     def relisten(self, listen: str, ports: range | None) -> None:
         """Listen elsewhere, under the same key. A Connect with the new card must follow."""
-        moved = Future[None]()
-
-        def move() -> None:
-            try:
-                self._mesh.listen(listen, ports)
-            except Exception as error:
-                moved.set_exception(error)
-            else:
-                moved.set_result(None)
-
-        self._pump.post(move)
-        moved.result()
+        self._pump.call(partial(self._mesh.listen, listen, ports))
 
     def handle(self, message: ToMember, blob: Bytes = b"") -> None:
         """Take a message from the coordinator. Safe on any thread, and returns at once."""
         if isinstance(message, Connect) and all(c.key != self.card.key for c in message.cards):
             raise FleetError("This rank was asked to join a group that does not list it.")
+        if isinstance(message, Form | Abort):
+            with self._changed:
+                self._unobeyed += 1
         self._pump.post(partial(self._obey, message, bytes(blob)))
 
     def begin(self, job: int, epoch: int, trace: bool) -> None:
         """Call on the main thread before each job, whose calls then belong to `epoch` alone."""
         session = self._session
-        session.recorder, session.epoch = Recorder(self._cell_of, trace), None
-        while self._newest < epoch:
-            with self._changed:
-                self._changed.wait_for(lambda: self._newest >= epoch, 0.05)
+        session.recorder = Recorder(self._cell_of, trace)
         with self._changed:
+            while self._newest < epoch or self._unobeyed:
+                self._changed.wait(0.05)
             current, session.refusal = self._epoch, self._reason
         if current is not None:
             session.epoch = current if current.number == epoch else None
@@ -145,8 +140,16 @@ class Member:
         self._closed = True
         atexit.unregister(self.close)
         self._default.close()
-        self._pump.post(partial(self._end_epoch, "This rank has left the group."))
-        self._pump.close()
+        epoch = self._epoch
+        if epoch is not None:
+            deadline = time.monotonic() + _LINGER
+            for operation in self._pump.call(epoch.owed):
+                operation.wait(max(0, deadline - time.monotonic()))
+            self._pump.call(epoch.leave)
+        # After a fault, the peers that have yet to hear from this rank may well be dead.
+        whole = epoch is not None and epoch.failure is None
+        self._pump.close(_LINGER if whole else 0.3, epoch.left if epoch else ())
+        self._end_epoch("This rank has left the group.")
         self._session.waits.deliveries.close()
         background.join(1.0)
 
@@ -160,11 +163,13 @@ class Member:
                 self._connect(message)
             case Measure():
                 self._measure()
-            case Form() if message.epoch >= self._newest:
-                self._form(message)
-            case Abort() if not self._epoch or message.epoch > self._epoch.number:
-                self._end_epoch(message.reason)
-                self._advance(max(message.epoch, self._newest), self._epoch, message.reason)
+            case Form() | Abort():
+                try:
+                    self._change_epoch(message)
+                finally:
+                    with self._changed:
+                        self._unobeyed -= 1
+                        self._changed.notify_all()
             case Survey():
                 self._send(Surveyed(message.round, self._snapshot()), b"")
 
@@ -177,27 +182,23 @@ class Member:
     def _measure(self) -> None:
         self._mesh.measure(lambda routes: self._send(Linked(self._round, routes), b""))
 
-    def _form(self, form: Form) -> None:
-        if self._epoch is None or form.epoch > self._epoch.number:
-            reason = form.reason or _REBUILT
-            self._end_epoch(reason)
-            epoch = Epoch(form, self._rank, self._machines, self._around)
-            self._advance(form.epoch, epoch, reason)
-        self._send(Formed(form.epoch), b"")
-        early, self._early = self._early, []
-        for held in early:
-            self._hear(*held)
+    def _change_epoch(self, order: Form | Abort) -> None:
+        if order.epoch < self._newest or (self._epoch and order.epoch == self._epoch.number):
+            return
+        self._newest, self._reason = order.epoch, order.reason or _REBUILT
+        self._end_epoch(self._reason)
+        if isinstance(order, Form):
+            self._epoch = Epoch(order, self._rank, self._machines, self._around)
+            self._send(Formed(order.epoch), b"")
+            early, self._early = self._early, []
+            for held in early:
+                self._hear(*held)
 
     def _end_epoch(self, reason: str) -> None:
         if (epoch := self._epoch) and epoch.failure is None:
             epoch.fail(reason)
             if epoch.engine == "nccl":
                 background.start(internals.abort_nccl)
-
-    def _advance(self, newest: int, epoch: Epoch | None, reason: str) -> None:
-        with self._changed:
-            self._newest, self._epoch, self._reason = newest, epoch, reason
-            self._changed.notify_all()
 
     def _deliver(self, peer: int, message: memoryview) -> None:
         self._hear(peer, *messages.unpack(message))

@@ -90,7 +90,11 @@ class Break(Note, frozen=True):
     """The label of the call on which ranks disagreed."""
 
 
-AnyNote = Meet | Chunk | Credit | Offer | Accept | Ask | Answer | Break
+class Leave(Note, frozen=True):
+    """The sender's last message: it has finished its calls, and will make no more."""
+
+
+AnyNote = Meet | Chunk | Credit | Offer | Accept | Ask | Answer | Break | Leave
 
 _LENGTH = struct.Struct("<I")
 _encode = msgspec.msgpack.Encoder().encode

@@ -63,6 +63,13 @@ class Pairs:
     def recv(self, operation: Operation, data: memoryview) -> None:
         key = operation.team.name, operation.tag
         self._recvs[key].append(_Call(operation, data))
+        if operation.peer is not None:
+            # Its number as far as can be told, for the record in case it never matches.
+            source = operation.team.name, operation.peer, operation.tag
+            operation.number = max(
+                self._numbers[("recv", *source)], self._numbers[("posted", *source)]
+            )
+            self._numbers[("posted", *source)] = operation.number + 1
         for offered in self._offers.get(key, ()):
             if operation.peer in (None, offered.peer):
                 self._match(key, self._recvs[key][-1], offered)
@@ -89,6 +96,11 @@ class Pairs:
             queue = self._moving[peer, kind]
             while queue and self._epoch.step(*queue[0]):
                 self._epoch.finish(queue.popleft()[0])
+
+    def withheld(self) -> list[Operation]:
+        """The sends whose data has not left, as their recvs have not come."""
+        sends = (send for each in self._sends.values() for send in each.values())
+        return [call.operation for call, whole in sends if not whole]
 
     def close(self) -> None:
         for queue in self._moving.values():

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
-from nbdist.group.collectives import Move
+from nbdist.group.collectives import DESTROY, Move
 from nbdist.group.epoch import Epoch, Request
 from nbdist.group.errors import GroupError
 from nbdist.group.links.pump import Pump
@@ -45,7 +45,7 @@ class Session:
     ) -> Operation:
         epoch = self._live()
         operation = self._describe("collective", team, signature, stage)
-        self._issue(epoch, operation, lambda: epoch.group(team.name).issue(operation, move), hurry)
+        self._issue(epoch, operation, partial(epoch.issue, operation, move), hurry)
         return operation
 
     def pair(
@@ -104,9 +104,11 @@ class Session:
         enqueue = partial(deliveries.add, operation, deliver)
         self._pump.post(lambda: enqueue() if operation.done else operation.on_end.append(enqueue))
 
-    def release(self, team: Team) -> None:
-        if (epoch := self.epoch) and not self.forked:
-            self._pump.post(lambda: team.name in epoch.groups and epoch.groups[team.name].release())
+    def destroy(self, team: Team) -> None:
+        if (epoch := self.epoch) and not self.forked and max(team.members) < len(epoch.machines):
+            operation = Operation("collective", team, DESTROY, self.recorder.place())
+            meet = partial(epoch.issue, operation, None)
+            self._pump.post(partial(epoch.start, operation, meet))
 
     def give_up(self, why: str) -> None:
         """End the epoch, because this rank has left a call. `why` follows the rank's name."""
@@ -119,10 +121,10 @@ class Session:
 
     def flush(self) -> None:
         """Wait until the pump has started every call issued so far."""
-        gate = Gate()
-        self._pump.post(gate.open, hurry=False)
-        self._pump.drive(gate)
-        gate.wait(5.0)
+        if not self._pump.idle:
+            gate = Gate()
+            self._pump.post(gate.open)
+            gate.wait(5.0)
 
     def _live(self) -> Epoch:
         epoch = self.epoch

@@ -12,21 +12,23 @@ def take(session: Session, epoch: Epoch | None, settled: bool) -> Snapshot:
     """`settled` says that no call is still queued for the pump, unseen by the counters."""
     waits = session.waits
     current, serial = waits.current, waits.serial
-    threads = waits.deliveries.busy or session.recorder.cell_threads()
+    busy, in_callbacks, expected = waits.deliveries.view()
+    threads = busy or bool(in_callbacks and not current) or session.recorder.cell_threads()
     if epoch is None:
         return Snapshot(0, threads, serial=serial)
     operations: list[Operation] = []
-    if current and settled:
+    if current and not current[0].done and settled:
         # A wait on a future may end with any of the calls that have one.
-        operations = [current[0]] if current[0] else list(waits.deliveries.expected)
+        for awaited in current[1], *in_callbacks:
+            operations += [awaited] if awaited else expected
     if not all(operation in epoch.pending for operation in operations):
         operations = []
-    operations.sort(key=lambda operation: operation.issued)
+    operations = sorted(set(operations), key=lambda each: (each.issued, id(each)))
     return Snapshot(
         epoch=epoch.number,
         threads=threads,
         waits=tuple(
-            _wait(epoch, operation, bool(current and current[1])) for operation in operations
+            _wait(epoch, operation, bool(current and current[2])) for operation in operations
         ),
         issued={name: group.issued for name, group in epoch.groups.items() if group.issued},
         told=dict(epoch.told),
@@ -48,6 +50,7 @@ def _wait(epoch: Epoch, operation: Operation, timed: bool) -> Wait:
         absent=tuple(epoch.group(name).absent(operation)[:_MOST_ABSENT]) if meeting else (),
         peer=operation.peer,
         tag=operation.tag,
-        matched=operation.met is not None,
+        # Without its meeting, a collective starts to move whether or not the others have come.
+        matched=operation.met is not None and (epoch.checks or operation.kind != "collective"),
         timed=timed,
     )

@@ -46,6 +46,8 @@ class LinkStore(dist.Store):
     def num_keys(self) -> int:
         return int(self._ask("count", []))
 
+    deleteKey, getNumKeys = delete_key, num_keys  # C++ asks for these two by its own names.
+
     def clone(self) -> "LinkStore":
         return self
 

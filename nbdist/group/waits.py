@@ -25,7 +25,7 @@ class Waits:
     ) -> None:
         self._pump, self._report, self._give_up = pump, report, give_up
         self.serial = 0
-        self.current: tuple[Operation | None, bool] | None = None
+        self.current: tuple[Gate, Operation | None, bool] | None = None
         """What the job is blocked in (None: some future), and whether with a short timeout."""
         self.lasting = False
         self.deliveries = Deliveries()
@@ -40,7 +40,7 @@ class Waits:
             return gate.done or self._block(gate, operation, timeout)
         except BaseException as error:
             # Its peers would wait for ever, or its data would arrive in a later call.
-            if not gate.done:
+            if not gate.done and (operation or self.deliveries.expected):
                 what = operation.signature.op if operation else "a wait for a future"
                 place = operation.place if operation else None
                 cause = "interrupted" if isinstance(error, KeyboardInterrupt) else "stopped"
@@ -50,7 +50,7 @@ class Waits:
             raise
 
     def for_future(self, future: Any) -> None:
-        if not future.done() and self.deliveries.expected:
+        if not future.done():
             gate = Gate()
             future.add_done_callback(lambda _: gate.open())
             self.until(gate, None)
@@ -61,11 +61,11 @@ class Waits:
         thread = threading.current_thread()
         # On a GPU, backward runs on a thread of autograd's while the main one waits for it.
         for_job = thread is threading.main_thread() or internals.in_backward()
-        delivering = self.deliveries.step_aside()
+        delivering = self.deliveries.step_aside(gate, operation)
         try:
             if for_job:
                 self.serial += 1
-                self.current = operation, timeout is not None and timeout < _SHORT_TIMEOUT
+                self.current = gate, operation, timeout is not None and timeout < _SHORT_TIMEOUT
             while not gate.wait(_SLICE):
                 now = time.monotonic()
                 if now >= deadline:
@@ -93,6 +93,7 @@ class Deliveries:
     def __init__(self) -> None:
         self.expected: set[Operation] = set()
         """The calls whose futures have been handed out, and are not yet complete."""
+        self._blocked: dict[threading.Thread, tuple[Gate, Operation | None]] = {}
         self._queue = deque[tuple[Operation, Callable[[], None]]]()
         self._changed = threading.Condition()
         self._leader: threading.Thread | None = None
@@ -103,17 +104,25 @@ class Deliveries:
         """Whether a callback is running or is about to, and so may issue more calls."""
         return bool(self._queue or self._running)
 
+    def view(self) -> tuple[bool, list[Operation | None], list[Operation]]:
+        """`busy`, what callbacks wait in, and `expected`, all at one moment."""
+        with self._changed:
+            blocked = self._blocked.values()
+            busy = self.busy or any(gate.done for gate, _ in blocked)
+            return busy, [operation for _, operation in blocked], list(self.expected)
+
     def add(self, operation: Operation, deliver: Callable[[], None]) -> None:
         with self._changed:
             self._queue.append((operation, deliver))
             self._rouse()
 
-    def step_aside(self) -> bool:
+    def step_aside(self, gate: Gate, operation: Operation | None) -> bool:
         """This thread is about to block. True if it is in a callback, and must `resume`."""
         thread = threading.current_thread()
         with self._changed:
             if thread not in self._running:
                 return False
+            self._blocked[thread] = gate, operation
             self._running.remove(thread)
             if self._leader is thread:
                 self._leader = None
@@ -124,6 +133,7 @@ class Deliveries:
     def resume(self) -> None:
         with self._changed:
             self._running.add(threading.current_thread())
+            del self._blocked[threading.current_thread()]
 
     def close(self) -> None:
         with self._changed:

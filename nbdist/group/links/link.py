@@ -55,6 +55,7 @@ class Link:
         self._owed = 0
         self._resends = 0
         self._stalled: float | None = None
+        self._give_up = _GIVE_UP_PATH
         self._probed = self._relay_probed = float("-inf")
         self._samples: list[float] = []
         self._deadline: float | None = None
@@ -76,8 +77,9 @@ class Link:
         return self._deadline is not None
 
     @property
-    def flushed(self) -> bool:
-        return not self._outbox.size and not self._backlog
+    def undelivered(self) -> int:
+        """How many messages the peer has yet to acknowledge."""
+        return self._outbox.sent - self._outbox.acknowledged + len(self._backlog)
 
     def restart(self, dials: list[Path]) -> None:
         """Forget every path, and look for one among these. Nothing that was sent is lost."""
@@ -110,21 +112,21 @@ class Link:
             self._probe(RELAY, now)
 
     def tick(self, now: float) -> None:
-        """Call several times a second while the link is measuring or is not flushed."""
+        """Call several times a second while the link is measuring, or has anything undelivered."""
         relay_due = now >= self._relay_probed + _RELAY_EVERY
         if self._deadline is not None:
             if now >= self._deadline:
                 self._end_measuring()
             else:
                 self.probe(now, relay=relay_due and not self.direct)
-        elif self.flushed:
-            self._stalled = None
+        elif not self.undelivered:
+            self._stalled, self._give_up = None, _GIVE_UP_PATH
         elif self._stalled is None:
             self._stalled = now
         elif now - self._stalled >= _QUIET:
             silence = now - self._stalled
             if now - self._probed >= min(silence, 2.0):
-                lost = not self.direct or silence >= _GIVE_UP_PATH
+                lost = not self.direct or silence >= self._give_up
                 self.probe(now, relay=lost and (relay_due or self._relay_probed < self._stalled))
         if self.path == RELAY and now - self._probed >= _RELAY_EVERY:
             self.probe(now, relay=False)
@@ -179,8 +181,11 @@ class Link:
 
     def _echoed(self, path: Path, sent: int, resends: int, then: float, *, now: float) -> None:
         self.answered.add(path)
-        silent = self._stalled is not None and now - self._stalled >= _GIVE_UP_PATH
+        silent = self._stalled is not None and now - self._stalled >= self._give_up
         if path != self.path and (self.path is None or path.worth > self.path.worth or silent):
+            if silent:
+                # The path may only be very slow, and each move sends a whole window again.
+                self._give_up = min(2 * self._give_up, 60.0)
             self.path, self._samples = path, []
             self._resend(path)
         elif path == self.path and resends == self._resends and self._outbox.acknowledged < sent:

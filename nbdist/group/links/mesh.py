@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from hmac import compare_digest
@@ -64,7 +64,7 @@ class Mesh:
         self._connected_as = self.card
         self.descriptor = socket.getsockopt(zmq.FD)
         self.due: float | None = None
-        """When `tick` must next be called, by time.monotonic()."""
+        """When `tick` must next be called, by time.perf_counter()."""
         self._peers: dict[int, _Peer] = {}
         self._paths: dict[bytes, tuple[_Peer, Path]] = {}
         self._dials: dict[Path, str] = {}
@@ -117,11 +117,11 @@ class Mesh:
                 peer.rank, peer.card = rank, card
                 if not stays:
                     self._dial(peer, machines[rank] == machines[me])
-        self._hang_up_at = time.monotonic() + _HANG_UP_AFTER
+        self._hang_up_at = time.perf_counter() + _HANG_UP_AFTER
 
     def measure(self, done: Callable[[tuple[Route, ...]], None]) -> None:
         """Call `done` once every link has been timed, or has been given long enough."""
-        now = time.monotonic()
+        now = time.perf_counter()
         self._measured = done
         for peer in self._peers.values():
             peer.link.measure(now)
@@ -131,7 +131,7 @@ class Mesh:
     def send(self, rank: int, *parts: Bytes) -> None:
         self._peers[rank].link.send(*parts)
         if self.due is None:
-            self.due = time.monotonic() + _TICK
+            self.due = time.perf_counter() + _TICK
 
     def receive(self) -> bool:
         """Handle one frame. False if there was none; only then will `descriptor` signal more."""
@@ -162,21 +162,19 @@ class Mesh:
                     silent = [path for path in link.paths - link.answered if path.address]
                     link.paths.difference_update(silent)
                     self._hang_up(silent)
-        busy = any(link.measuring or not link.flushed for link in links)
+        busy = any(link.measuring or link.undelivered for link in links)
         self.due = now + _TICK if busy else self._hang_up_at
 
-    @property
-    def flushed(self) -> bool:
-        return all(peer.link.flushed for peer in self._peers.values())
+    def undelivered(self, gone: Container[int]) -> int:
+        return sum(p.link.undelivered for rank, p in self._peers.items() if rank not in gone)
 
     def settle(self) -> None:
         """Acknowledge what has come, and ask the peers to do the same."""
         for peer in self._peers.values():
-            if peer.link.direct:
-                peer.link.probe(time.monotonic(), relay=False)
+            peer.link.probe(time.perf_counter(), relay=not peer.link.direct)
 
     def close(self) -> None:
-        self._context.destroy()
+        self._context.destroy(linger=50)
 
     def _meet(self, rank: int, card: Card) -> _Peer:
         link = Link(lambda path, frame: self._transmit(peer, path, frame))
@@ -228,7 +226,7 @@ class Mesh:
             self._socket.send(frame)
 
     def _take(self, peer: _Peer, path: Path, frame: bytes) -> None:
-        message = peer.link.receive(path, frame, time.monotonic())
+        message = peer.link.receive(path, frame, time.perf_counter())
         if message is not None:
             self._deliver(peer.rank, message)
         elif self._measured:

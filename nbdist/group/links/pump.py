@@ -5,24 +5,35 @@ a few milliseconds, which spares a small collective two hand-offs between thread
 """
 
 import _signal  # type: ignore[import-not-found]  # signal's wrappers cost 10 µs a call.
+import math
 import selectors
 import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from concurrent.futures import Future
+from functools import partial
 from contextlib import suppress
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from nbdist.group.links.mesh import Mesh
 
 _DRIVE = 0.01
 _NAP = 0.004
-_FLUSH = 2.0
+
+T = TypeVar("T")
 
 
 class Awaited(Protocol):
     done: bool
+
+
+def settle(outcome: Future[T], task: Callable[[], T]) -> None:
+    try:
+        outcome.set_result(task())
+    except Exception as error:
+        outcome.set_exception(error)
 
 
 class Pump:
@@ -55,6 +66,12 @@ class Pump:
         if hurry or self._asleep:
             self._ring()
 
+    def call(self, task: Callable[[], T]) -> T:
+        """Post `task`, and wait for its result."""
+        outcome = Future[T]()
+        self.post(partial(settle, outcome, task))
+        return outcome.result()
+
     def drive(self, awaited: Awaited) -> None:
         """Run the links on this thread until `awaited` is done, but only for a moment."""
         self._driven = True
@@ -80,24 +97,30 @@ class Pump:
                 if held:
                     handler(*held[0])
 
-    def close(self) -> None:
-        """Give the last messages a moment to arrive, then end the links."""
+    def close(self, patience: float, gone: Container[int]) -> None:
+        """End the links, once all was delivered or nothing has been for `patience` seconds.
+
+        `gone` holds the ranks not to wait for, and may grow meanwhile.
+        """
         self._closed = True
         self._ring()
         self._thread.join()
         with self._turn:
-            deadline = time.monotonic() + _FLUSH
-            self._step()
             self._mesh.settle()
-            while (now := time.monotonic()) < deadline and not self._mesh.flushed:
+            least, deadline = math.inf, math.inf
+            while (left := self._mesh.undelivered(gone)) and time.perf_counter() < deadline:
+                if left < least:
+                    least, deadline = left, time.perf_counter() + patience
                 if not self._step():
-                    self._sleep(self._anything, min(deadline - now, 0.05))
+                    self._sleep(self._anything, 0.05)
             for resource in self._anything, self._bell_only, self._bell, self._ringer, self._mesh:
                 resource.close()
 
     def _drive(self, awaited: Awaited) -> None:
-        deadline = time.monotonic() + _DRIVE
-        while not awaited.done and not self._closed and (left := deadline - time.monotonic()) > 0:
+        deadline = time.perf_counter() + _DRIVE
+        while (
+            not awaited.done and not self._closed and (left := deadline - time.perf_counter()) > 0
+        ):
             if not self._step() and not awaited.done:
                 self._sleep(self._anything, left)
 
@@ -116,7 +139,7 @@ class Pump:
                 due = self._mesh.due
                 self._asleep = not self._driven
             if self._asleep and not self._posted and not self._closed:
-                self._anything.select(None if due is None else due - time.monotonic())
+                self._anything.select(None if due is None else due - time.perf_counter())
             self._asleep = False
 
     def _step(self) -> bool:
@@ -126,7 +149,7 @@ class Pump:
                 self._posted.popleft()()
                 return True
             due = self._mesh.due
-            if due is not None and (now := time.monotonic()) >= due:
+            if due is not None and (now := time.perf_counter()) >= due:
                 self._mesh.tick(now)
             return self._mesh.receive()
         except Exception as error:
