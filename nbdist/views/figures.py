@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from nbdist.views.markup import count, name_ranks, size, tensor_type
+from nbdist.flags import spell_ranks
+from nbdist.views.markup import count, size, tensor_type
 from nbdist.views.steps import Collective, Round, Step
 from nbdist.wire.group import Call, Values
 
@@ -70,7 +71,7 @@ def _collective(step: Collective) -> Figure:
     failures = {call.failure for call in calls.values()} - {None}
     title = " / ".join(dict.fromkeys(map(_signature, calls.values())))
     if first.members != tuple(range(len(first.members))):
-        title += f" among {name_ranks(first.members)}"
+        title += f" among {spell_ranks(first.members)}"
     rows = []
     for rank in first.members:
         if (call := calls.get(rank)) is None:

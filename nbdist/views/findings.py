@@ -9,7 +9,7 @@ from nbdist.views.slot import Slot
 
 _MARKS = {"ok": ("done", "✓ ok"), "note": ("waiting", "! note"), "fault": ("failed", "✕ fault")}
 _STYLE = (
-    "<style>.nbd-findings{display:grid;grid-template-columns:4em 7em minmax(0,1fr);gap:2px 8px;"
+    "<style>.nbd-findings{display:grid;grid-template-columns:4em 8em minmax(0,1fr);gap:2px 8px;"
     "padding-left:10px;align-items:baseline;overflow-wrap:anywhere}"
     ".nbd.nbd .nbd-findings pre{margin:2px 0;padding:2px 8px;border-radius:4px;background:#8882;"
     "user-select:all}</style>"

@@ -20,7 +20,7 @@ TAIL = 4000
 """While a cell runs, this many characters are shown from the end of each printed text."""
 
 RECENT = 50
-"""While a cell runs, this many of each rank's latest outputs are shown."""
+"""While a cell runs, this many of each rank's latest outputs are shown, and all its widgets."""
 
 
 def _kind(name: str, **traits: Any) -> type:
@@ -66,9 +66,15 @@ class LiveView:
 
     def _pane(self, pane: Pane, done: bool) -> Any:
         rank = pane.first.rank
-        numbered = list(enumerate(pane.first.outputs))
-        shown = numbered if done else numbered[-RECENT:]
-        blocks = [self._output((rank, index), output, done) for index, output in shown]
+        older = 0 if done else max(0, len(pane.first.outputs) - RECENT)
+        blocks = [
+            self._output((rank, index), output, done)
+            for index, output in enumerate(pane.first.outputs)
+            if index >= older or outputs.needs_front_end(output)
+        ]
+        if older:
+            words = "<small>Earlier output is shown when the cell ends.</small>"
+            blocks.insert(0, self._html((rank, "older"), words))
         parts = [self._html((rank, "head"), panes.head_html(pane))]
         if blocks:
             parts.append(self._box((rank, "body"), blocks, ("nbd-body",)))

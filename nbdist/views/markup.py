@@ -5,7 +5,6 @@ import html
 import re
 from collections.abc import Iterable
 from importlib import resources
-from itertools import groupby
 
 COLOURS = 8
 """How many rank colours base.css defines. They repeat, so a rank's number is always shown too."""
@@ -102,16 +101,6 @@ def coloured(text: str) -> str:
 
 def colour_class(rank: int) -> str:
     return f"nbd-r{rank % COLOURS}"
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """Such as "rank 2", "ranks 0, 1" or "ranks 0-3, 7"."""
-    numbers = sorted(ranks)
-    parts: list[str] = []
-    for _, pairs in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
-        run = [str(number) for _, number in pairs]
-        parts += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else run
-    return f"{'rank' if len(numbers) == 1 else 'ranks'} {', '.join(parts)}"
 
 
 def state_badge(state: str) -> str:

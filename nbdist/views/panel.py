@@ -4,9 +4,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from nbdist.coordinator.records import CellResult
+import comm
+
+from nbdist.coordinator.records import CellResult, Output
 from nbdist.views import outputs, panes, trace
 from nbdist.views.markup import page
 from nbdist.views.panes import Pane
@@ -46,9 +49,9 @@ class Panel:
             if self._ticker:
                 self._ticker.update(result)
             elif result.done:
-                self._end(result)
+                self._end(_without_closed_widgets(result))
             else:
-                self._progress(result)
+                self._progress(_without_closed_widgets(result))
             self._drawn, self._ended = True, result.done
 
     def _progress(self, result: CellResult) -> None:
@@ -131,6 +134,18 @@ class Panel:
 
             self._live = LiveView()
         return self._live
+
+
+def _without_closed_widgets(result: CellResult) -> CellResult:
+    """Jupyter hides a widget when it closes, but shows an error if asked to draw it again."""
+    models = comm.get_comm_manager().comms
+
+    def is_open(output: Output) -> bool:
+        view = output.get("data", {}).get(outputs.WIDGET_MIME)
+        return not isinstance(view, dict) or str(view.get("model_id")) in models
+
+    ranks = (replace(rank, outputs=tuple(filter(is_open, rank.outputs))) for rank in result.ranks)
+    return replace(result, ranks=tuple(ranks))
 
 
 def _static(

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from nbdist.coordinator.records import CellResult, Output, RankResult
+from nbdist.flags import spell_ranks
 from nbdist.views import outputs
-from nbdist.views.markup import colour_class, duration, escape, name_ranks, plain, state_badge
+from nbdist.views.markup import colour_class, duration, escape, plain, state_badge
 from nbdist.wire.jobs import TENSOR_MIME
 
 FEW = 4
@@ -35,7 +36,7 @@ class Pane:
 
     @property
     def name(self) -> str:
-        return name_ranks(rank.rank for rank in self.ranks)
+        return spell_ranks(rank.rank for rank in self.ranks)
 
     @property
     def where(self) -> str:

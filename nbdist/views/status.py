@@ -49,7 +49,7 @@ def show_dashboard(read: Callable[[], Status]) -> None:
     if slot.in_editor:
         from nbdist.views.watcher import watch
 
-        mark = watch(lambda: _dashboard(read(), "Live"))
+        mark = watch(slot.shell, lambda: _dashboard(read(), "Live"))
     body = f'<div data-nbdist-watch="{mark}">{_dashboard(status, "As of")}</div>'
     slot.settle(status_text(status), page(body, "status"))
 
@@ -114,7 +114,7 @@ def _invitation(invitation: Invitation) -> str:
     return (
         '<div class="nbd-invitation"><div><small>On each worker, run</small>'
         f'<div class="nbd-command"><code>{escape(invitation.command)}</code>'
-        f'<button onclick="{_COPY}">Copy</button></div>'
+        f'<button data-lm-suppress-shortcuts onclick="{_COPY}">Copy</button></div>'
         f"<small>{escape(_other_addresses(invitation))}</small></div>"
         "<div><small>Code, for a worker's first visit</small>"
         f'<div class="nbd-code">{escape(invitation.code)}</div></div></div>'

@@ -99,12 +99,12 @@ def _stepper(figures: dict[str, Figure]) -> str:
     controls = ""
     if len(figures) > 1:
         script = html.escape(asset("stepper.js"))
+        keys = "data-lm-suppress-shortcuts"  # or JupyterLab takes Enter and the arrows for itself
         controls = (
-            f'<div class="nbd-controls" data-lm-suppress-shortcuts="true" onclick="{script}"'
-            ' oninput="this.onclick(event)">'
-            '<button value="-1">Back</button><button value="1">Next</button>'
-            '<button value="play">Play</button>'
-            f'<input type="range" aria-label="Step" max="{len(figures) - 1}" value="{start}"></div>'
+            f'<div class="nbd-controls" onclick="{script}" oninput="this.onclick(event)">'
+            f'<button {keys} value="-1">Back</button><button {keys} value="1">Next</button>'
+            f'<button {keys} value="play">Play</button><input {keys} type="range"'
+            f' aria-label="Step" max="{len(figures) - 1}" value="{start}"></div>'
         )
     return f'<div class="nbd-trace">{controls}<div aria-live="polite">{slides}</div></div>'
 

@@ -14,8 +14,9 @@ import nbformat
 import psutil
 from playwright.sync_api import expect, sync_playwright
 
+from tests.fleet.waiting import PATIENCE
+
 ROOT = Path(__file__).parents[2]
-PATIENCE = 120
 
 _QUIET = [
     "--disable-gpu",
@@ -78,11 +79,12 @@ class Server:
             "--ServerApp.jpserver_extensions=jupyter_lsp=False",
         ]
         self._home = home
+        self._env = os.environ | {name: str(path) for name, path in places.items()}
         with (home / "log").open("w") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "jupyterlab", *flags],
                 cwd=folder,
-                env=os.environ | {name: str(path) for name, path in places.items()},
+                env=self._env,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -111,6 +113,10 @@ class Server:
         for process in psutil.wait_procs(family, timeout=10)[1]:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
+
+    def trust(self, name):
+        command = [sys.executable, "-m", "jupyter", "trust", name]
+        subprocess.run(command, cwd=self.folder, env=self._env, check=True, capture_output=True)
 
     def write(self, name, *sources):
         cells = [nbformat.v4.new_code_cell(source) for source in sources or [""]]
@@ -176,7 +182,13 @@ class Notebook:
 
     def start(self, source):
         cell = self.type(source)
-        self.page.evaluate("() => { jupyterapp.commands.execute('notebook:run-cell'); }")
+        # In one go, because Jupyter may move the focus back to an earlier cell meanwhile.
+        self._panel(
+            """{
+                panel.content.activeCellIndex = panel.content.widgets.length - 1;
+                jupyterapp.commands.execute("notebook:run-cell");
+            }"""
+        )
         return cell
 
     def run(self, source):

@@ -3,7 +3,7 @@ from html.parser import HTMLParser
 import pytest
 
 from nbdist.views import outputs, panes
-from nbdist.views.markup import duration, name_ranks, size
+from nbdist.views.markup import duration, size
 from nbdist.wire.jobs import TENSOR_MIME, Failure, Prompt
 from tests.views.records import TRAP, cell, printed, rank, shown
 
@@ -120,7 +120,6 @@ def test_ansi_colours_become_styles_and_lines_are_kept():
 
 
 def test_numbers_are_written_for_people():
-    assert name_ranks([7, 0, 1, 2, 4, 5]) == "ranks 0-2, 4, 5, 7"
     times = [duration(s) for s in (0.0002, 0.004, 0.9996, 59.96, 7300)]
     assert times == ["0.20 ms", "4.0 ms", "1.0 s", "1 min 0 s", "2 h 1 min"]
     assert [size(n) for n in (0, 1023, 1536, 5 << 29)] == ["0 B", "1023 B", "1.5 KiB", "2.5 GiB"]

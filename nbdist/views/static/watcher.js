@@ -1,4 +1,4 @@
-/* Asks the kernel for a new picture of the fleet while one of its dashboards is in sight. */
+/* Tells the kernel when one of its dashboards is in sight, and shows the pictures that come. */
 export default {
   initialize({ model }) {
     const boards = () => [
@@ -8,20 +8,31 @@ export default {
       const box = board.getBoundingClientRect();
       return box.height > 0 && box.bottom > 0 && box.top < innerHeight;
     };
-    let asked = 0;
-    model.on("msg:custom", (html) => {
-      asked = 0;
+    let said = 0;
+    let heard = 0;
+    let drawn = 0;
+    model.on("msg:custom", (picture) => {
+      heard = picture.heard;
+      drawn = Date.now();
       for (const board of boards()) {
-        if (!getSelection().containsNode(board, true) || getSelection().isCollapsed) {
-          board.innerHTML = html;
+        if (getSelection().isCollapsed || !getSelection().containsNode(board, true)) {
+          board.innerHTML = picture.html;
         }
       }
     });
-    /* One question at a time, since a busy kernel would only queue them. */
     const timer = setInterval(() => {
-      if (document.hidden || Date.now() - asked < 60000 || !boards().some(inSight)) return;
-      asked = Date.now();
-      model.send("look");
+      const now = Date.now();
+      if (now - drawn > 5000) {
+        for (const board of boards()) {
+          const stamp = board.querySelector(".nbd-stamp");
+          if (stamp) stamp.textContent = stamp.textContent.replace("Live", "As of");
+        }
+      }
+      /* A busy kernel only queues what it is told, so it is told seldom until it has heard. */
+      const waiting = heard != said && now - said < 30000;
+      if (document.hidden || waiting || !boards().some(inSight)) return;
+      said = now;
+      model.send(said);
     }, 1000);
     return () => clearInterval(timer);
   },

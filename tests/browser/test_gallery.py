@@ -1,0 +1,42 @@
+"""The views in JupyterLab, drawn from hand-made records."""
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.browser.jupyter import Notebook
+from tests.views.gallery import VIEWS
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def notebook(browser, server):
+    server.write("gallery.ipynb")
+    with Notebook(browser, server, "gallery.ipynb") as notebook:
+        yield notebook
+
+
+@pytest.mark.parametrize("ranks", [2, 16, 64])
+def test_every_view_fits_a_narrow_window(notebook, ranks):
+    notebook.page.set_viewport_size({"width": 480, "height": 900})
+    cell = notebook.run(
+        f"from tests.views import gallery\nfor v in gallery.VIEWS: gallery.show(v, {ranks})"
+    )
+    views = cell.locator(".nbd")
+    assert views.count() >= len(VIEWS)
+    assert views.evaluate_all("all => all.filter(v => v.scrollWidth > v.clientWidth).length") == 0
+
+
+def test_a_dashboard_is_read_only_while_it_is_in_sight(notebook):
+    notebook.page.clock.install()
+    notebook.open()
+    board = notebook.run(
+        "from nbdist.views.status import show_dashboard\nfrom tests.views.records import status\n"
+        "reads = []\nshow_dashboard(lambda: reads.append(1) or status(2, why=f'read {len(reads)}'))"
+    )
+    board.scroll_into_view_if_needed()
+    expect(board.locator(".nbd-stamp")).to_contain_text("Live")
+    notebook.run("print('\\n' * 200)")
+    notebook.run("import time; time.sleep(3); before = len(reads)")
+    notebook.page.clock.run_for(120_000)
+    expect(notebook.run("len(reads) - before").locator(".jp-OutputArea-output")).to_have_text("0")

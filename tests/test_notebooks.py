@@ -1,0 +1,159 @@
+"""Runs every notebook, and tries each exercise's check on a right answer and a wrong one.
+
+The lessons share a kernel, so that their %dist_init keeps the same ranks. What a lesson defined
+is wiped before the next, which must not lean on it.
+"""
+
+import re
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+FOLDER = Path(__file__).parents[1] / "notebooks"
+LESSONS = sorted(path.name for path in FOLDER.glob("[0-9]*.ipynb"))
+SOLUTIONS = {
+    name: source
+    for source, name in re.findall(
+        r"```python\n(def (\w+).*?)```", (FOLDER / "solutions.md").read_text("utf-8"), re.DOTALL
+    )
+}
+
+# Each turns a solution into a mistake that a student might make.
+MISTAKES = {
+    "my_share": ("[rank::world_size]", "[rank * 3 : rank * 3 + 3][: len(items) // world_size]"),
+    "own_noise": (" + rank", ""),
+    "pass_right": ("return incoming", "return t"),
+    "running_sum": ("dist.send(total,", "dist.send(2 * t,"),
+    "my_broadcast": ("    if rank == src", "    src = 0\n    if rank == src"),
+    "parallel_square": ("mine**2", "mine"),
+    "global_mean": ("samples.sum().item(), len(samples)", "samples.mean().item(), 1"),
+    "best_rank": (".argmax()", ".max()"),
+    "my_all_reduce": ("    chunks = ", "    dist.all_reduce(t)\n    return t\n    chunks = "),
+    "my_columns": ("incoming, dim=0", "incoming, dim=1"),
+    "ring_all_gather": ("(rank - step) % world_size", "step"),
+    "break_even": ("n * alpha", "alpha"),
+    "careful_shift": ("dist.send(t, dst=right)", "dist.isend(t, dst=right).wait()"),
+    "should_stop": ("~torch.isfinite(loss)", "torch.isnan(loss)"),
+    "gather_ragged": ("one[: n.item()]", "one"),
+    "copy_weights": ("src=0", "src=1"),
+    "average_in_one_call": ("    bucket /= world_size\n", ""),
+    "parallel_mlp": (".relu()", ""),
+    "clip_shard": ("    dist.all_reduce(squares)\n", ""),
+}
+
+# What the lessons' prose says that a reader will see.
+CLAIMS = {
+    "01": ["odd", "[21.0, 0.0"],
+    "02": ["too early: 0.0", "after wait: 42.0", "back home: "],
+    "03": ["broadcast (from 1)", "[11, 12, 13]", "Step 2 of 2"],
+    "04": ["all_reduce (MAX)", "mean of means"],
+    "05": ["[1] [11]", "True"],
+    "06": ["send and recv: 0 to 1", "MiB/s", "your ring"],
+    "07": ["did not call it", "(not delivered)", "the ranks disagree", "straggler is rank 1"],
+    "08": ["differs from one process", "matches one process", "Step 4 of 4", "Step 1 of 1"],
+    "09": ["state: 4\nmatches one process: True"],
+}
+
+WIPE = """%%distributed
+_first = globals().setdefault("_first", set(globals()))
+for _name in set(globals()) - _first:
+    if not _name.startswith("_"):
+        del globals()[_name]
+"""
+
+
+def read(name):
+    return nbformat.read(FOLDER / name, as_version=4)
+
+
+def exercises(notebook):
+    cells = (cell for cell in notebook.cells if "exercise" in cell.metadata.get("tags", ()))
+    return {re.search(r"def (\w+)", cell.source)[1]: cell for cell in cells}
+
+
+def text(*cells):
+    outputs = (output for cell in cells for output in cell.get("outputs", ()))
+    return "\n".join(
+        out.get("text") or out.get("data", {}).get("text/plain", "") for out in outputs
+    )
+
+
+@contextmanager
+def kernel(folder):
+    """Yields a function that runs cells, or sources, in a copy of the notebooks' folder."""
+    shutil.copytree(FOLDER, folder, dirs_exist_ok=True)
+    client = NotebookClient(nbformat.v4.new_notebook(), timeout=240)
+
+    def run(*cells):
+        cells = [nbformat.v4.new_code_cell(c) if isinstance(c, str) else c for c in cells]
+        for cell in cells:
+            client.nb.cells.append(cell)
+            client.execute_cell(cell, len(client.nb.cells) - 1)
+        return text(*cells)
+
+    with client.setup_kernel(cwd=str(folder)):
+        yield run
+        run("%dist_shutdown")
+
+
+@pytest.fixture(scope="module", params=[4, 3], ids="{} ranks".format)
+def classroom(request, tmp_path_factory):
+    """The lessons' own four ranks, and an odd number for a fleet of real machines."""
+    with kernel(tmp_path_factory.mktemp("lessons")) as run:
+        run("%load_ext nbdist", f"%dist_init -n {request.param}")
+        yield run, request.param
+
+
+def test_notebooks_are_valid_and_give_no_answers_away():
+    for path in FOLDER.glob("*.ipynb"):
+        notebook = read(path.name)
+        nbformat.validate(notebook)
+        assert not any(cell.get("outputs") for cell in notebook.cells), path.name
+        for link in re.findall(r"\]\((.+?)\)", "".join(c.source for c in notebook.cells)):
+            assert (FOLDER / link).exists(), (path.name, link)
+
+
+def test_every_exercise_has_a_solution_and_a_mistake():
+    names = [name for lesson in LESSONS for name in exercises(read(lesson))]
+    assert len(LESSONS) == 9
+    assert names == list(SOLUTIONS) == list(MISTAKES)
+
+
+@pytest.mark.slow
+def test_ops_runs_as_it_is(tmp_path):
+    with kernel(tmp_path) as run:
+        shown = run(*read("Ops.ipynb").cells)
+    for result in ("all_gather: [0, 1]", "all_reduce: 3.0", "tensor([10, 20, 30])", "recv: 42"):
+        assert result in shown
+    assert "\nreduce: 3.0" in shown
+    assert "tensor([2, 3])" in shown
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lesson", LESSONS)
+def test_a_lesson_runs_unsolved_and_its_checks_tell_right_from_wrong(classroom, lesson):
+    run, ranks = classroom
+    notebook = read(lesson)
+    for cell in notebook.cells:
+        cell.source = cell.source.replace("%dist_init -n 4", f"%dist_init -n {ranks}")
+    run(WIPE)
+    shown = run(*notebook.cells)
+    for claim in CLAIMS[lesson[:2]]:
+        assert claim in shown
+    assert "False" not in shown
+    for cell in notebook.cells:
+        errors = [out.ename for out in cell.get("outputs", ()) if out.output_type == "error"]
+        assert errors == ["CellError"] * ("raises-exception" in cell.metadata.get("tags", ()))
+        assert "Warning" not in text(cell) or cell.source.startswith("%dist_")
+
+    for name, cell in exercises(notebook).items():
+        assert f"{name}: not solved yet." in text(cell)
+        right = SOLUTIONS[name]
+        wrong = right.replace(*MISTAKES[name])
+        assert f"{name}: correct." in run(f"%%distributed\n{right}\ncheck({name})")
+        verdict = run(f"%%distributed\n{wrong}\ncheck({name})")
+        assert re.search(f"{name}: not yet. On rank \\d, .+\nHint: ", verdict), verdict
