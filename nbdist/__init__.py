@@ -8,20 +8,24 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nbdist.coordinator.cell import Cell
+    from nbdist.coordinator.checkup import Checkup
     from nbdist.coordinator.cluster import Cluster
     from nbdist.coordinator.records import CellError, CellResult, RankResult, Status
+    from nbdist.coordinator.transfers import Transferred
     from nbdist.errors import FleetError, NbdistError, TransferError, UsageError
 
 __all__ = [
     "Cell",
     "CellError",
     "CellResult",
+    "Checkup",
     "Cluster",
     "FleetError",
     "NbdistError",
     "RankResult",
     "Status",
     "TransferError",
+    "Transferred",
     "UsageError",
 ]
 

@@ -13,6 +13,7 @@ from typing import Any, overload
 
 from nbdist.coordinator import transfers
 from nbdist.coordinator.cell import Cell, OnInput, OnUpdate
+from nbdist.coordinator.checkup import Checkup, checkup
 from nbdist.coordinator.fleet import Done
 from nbdist.coordinator.latest import Latest
 from nbdist.coordinator.lineup import tell
@@ -233,6 +234,10 @@ class Cluster:
         with task(self._service, "get", _read_ranks(rank)) as pipes:
             folder = None if to is None else Path(to)
             return transfers.get(pipes, names, to=folder, progress=progress or _quiet)
+
+    def doctor(self) -> Checkup:
+        """Check each machine, and who can reach whom. It changes nothing."""
+        return checkup(self)
 
     def timeline(self, *, clear: bool = False) -> tuple[CellResult, ...]:
         """The last cells, with their calls and without their output. `clear` forgets them."""

@@ -254,7 +254,7 @@ class Fleet:
         if settings.local.each and local is None:
             return
         offers = [(local, settings.local.each)] if local and settings.local.each else []
-        workers = self.roster.workers(settings.workers, set(self.lineup.machines))
+        workers = self.roster.workers(settings.workers, self.lineup.machines)
         if len(workers) < settings.workers:
             if not self.lineup:
                 self.lineup.arrange(offers, settings.listen)  # torch loads while we wait

@@ -1,7 +1,7 @@
 """The machines that have joined, what each is called, and which of them get a seat."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -77,8 +77,8 @@ class Roster:
         if machine in self:
             del self._machines[machine.name]
 
-    def workers(self, wanted: int, seated: Collection[Machine]) -> list[Machine]:
-        """Up to `wanted` workers in rank order: those seated already, then the first to come."""
-        here = [machine for machine in self if not machine.local and not machine.silent]
-        chosen = sorted(here, key=lambda machine: machine not in seated)[:wanted]
+    def workers(self, wanted: int, seated: Sequence[Machine]) -> list[Machine]:
+        """Up to `wanted` workers in rank order: the first seated, then the first to come."""
+        queue = dict.fromkeys((*seated, *self))
+        chosen = [m for m in queue if m in self and not m.local and not m.silent][:wanted]
         return sorted(chosen, key=lambda m: (m.hello.name.casefold(), m.address, m.name))

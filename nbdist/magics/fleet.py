@@ -6,6 +6,7 @@ from pathlib import Path
 
 from IPython.core.magic import line_magic, magics_class
 
+from nbdist.coordinator.checkup import checkup
 from nbdist.coordinator.cluster import Cluster
 from nbdist.errors import UsageError
 from nbdist.magics.lines import flag, seconds, takes
@@ -75,6 +76,14 @@ class FleetMagics(NotebookMagics):
 
         cluster = self.notebook.cluster
         show_dashboard(lambda: cluster.status(measure=True))
+
+    @line_magic
+    @takes()
+    def dist_doctor(self, flags: Namespace) -> None:
+        """Check the machines and the ways between them, and say how to mend what is wrong."""
+        from nbdist.views.findings import show_checkup
+
+        show_checkup(checkup(self.notebook.running))
 
     @line_magic
     @takes()

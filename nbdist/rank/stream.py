@@ -47,7 +47,9 @@ class Stream(OutStream):
 
     def flush(self) -> None:
         if not self._forked and (self._written or self._waiting):
-            super().flush()  # type: ignore[no-untyped-call]
+            # Once only queues the text for a thread, which native code may then starve of the GIL.
+            for _ in range(2):
+                super().flush()  # type: ignore[no-untyped-call]
             self._waiting = 0
 
     def _flush_buffers(self) -> Iterator[tuple[dict[str, Any], str]]:

@@ -1,0 +1,49 @@
+"""Injects random faults into real fleets, and counts what went wrong. Needs the lab.
+
+python scripts/chaos.py                       1,000 faults, split between the engines
+python scripts/chaos.py --seed 7 --fleets 1   replays the fleet that a finding names
+"""
+
+import argparse
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from nbdist.coordinator.forming import Forming
+from tests.fleet import chaos
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--seed", type=int, default=0, help="of the first fleet")
+    parser.add_argument("--fleets", type=int, default=10)
+    parser.add_argument("--faults", type=int, default=100, help="per fleet")
+    parser.add_argument("--no-healing", action="store_true", help="to show that the run can fail")
+    flags = parser.parse_args()
+    kinds = chaos.FAULTS
+    if flags.no_healing:  # the other faults would only hang
+        Forming.heal, kinds = (lambda self, reason: None), {"abandon": 1}
+
+    faults: Counter[str] = Counter()
+    findings = Counter(
+        dict.fromkeys(("wrong result", "hang", "false verdict", "leaked process"), 0)
+    )
+    for seed in range(flags.seed, flags.seed + flags.fleets):
+        engine, start = ("gloo", "zmq")[seed % 2], time.monotonic()
+        try:
+            faults += chaos.run(seed, flags.faults, engine, kinds)
+            print(f"seed {seed}, {engine}: clean in {time.monotonic() - start:.0f} s", flush=True)
+        except chaos.Finding as finding:
+            findings[finding.kind] += 1
+            print(finding, flush=True)
+    print(f"{faults.total()} faults in clean fleets: {dict(faults)}\nFindings: {dict(findings)}")
+    return 1 if findings.total() else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

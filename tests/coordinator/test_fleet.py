@@ -1,0 +1,244 @@
+"""The coordinator's decisions alone: a fake clock, and messages in whatever order we like."""
+
+import heapq
+from itertools import count
+
+import pytest
+
+from nbdist.coordinator.fleet import Fleet
+from nbdist.coordinator.roster import Machine
+from nbdist.coordinator.settings import Settings
+from nbdist.coordinator.status import status
+from nbdist.system.devices import Devices
+from nbdist.wire import group as g
+from nbdist.wire import jobs as j
+from nbdist.wire import machines as m
+
+BUILD = g.Build("Linux", "3.11.7", "2.13.0", None, True, True, False)
+
+
+class World:
+    """Workers of one rank each, which say only what the test makes them say."""
+
+    def __init__(self, names="ab", **settings):
+        self.now, self._timers, self._order = 0.0, [], count()
+        self.fleet = Fleet(lambda: self.now, self._later)
+        self.sent, self.outcomes, self.pictures = [], [], {}
+        for name in names:
+            self.join(name)
+        settings = {"backend": "zmq", "workers": len(names), **settings}
+        self.fleet.configure(Settings(Devices(()), **settings), self.outcomes.append)
+
+    def _later(self, delay, function):
+        heapq.heappush(self._timers, (self.now + delay, next(self._order), function))
+
+    def advance(self, seconds):
+        end = self.now + seconds
+        while self._timers and self._timers[0][0] <= end:
+            self.now, _, function = heapq.heappop(self._timers)
+            function()
+        self.now = end
+
+    def beats(self, number, heard=()):
+        for _ in range(number):
+            self.fleet.beat()
+            for rank in heard:
+                self.fleet.heard(self.fleet.lineup[rank].machine)
+            self.advance(1)
+
+    def join(self, name):
+        agent = str(next(self._order)).encode()
+        hello = m.Hello(1, agent, name, "Linux", ("cpu",), (), "/", b"", 0)
+        send = lambda message, _: self.sent.append((machine.name, message))  # noqa: E731
+        machine = Machine(hello, name.encode(), "192.168.1.5", False, send)
+        self.fleet.joined(machine)
+        return machine
+
+    def told(self, kind, name=None):
+        messages = (getattr(sent, "message", sent) for to, sent in self.sent if name in (None, to))
+        return [message for message in messages if isinstance(message, kind)]
+
+    def say(self, rank, message, process=None):
+        process = process or self.fleet.lineup[rank]
+        self.fleet.handle(process.machine, m.FromProcess(process.id, message), b"")
+
+    def link(self):
+        ranks = range(len(self.fleet.lineup))
+        for process in self.fleet.lineup:
+            card = g.Card(bytes([process.id]) * 32, 1, ("192.168.1.5",))
+            self.say(process.rank, j.Ready(process.listen, BUILD, card, 1, "cpu", ""))
+        for rank in ranks:
+            routes = [
+                g.Route(peer, True, f"192.168.1.{peer}", 0.1) for peer in ranks if peer != rank
+            ]
+            self.say(rank, g.Linked(self.told(g.Connect)[-1].round, tuple(routes)))
+        return self
+
+    def form(self):
+        for rank in range(len(self.fleet.lineup)):
+            self.say(rank, g.Formed(self.fleet.forming.epoch))
+        return self
+
+    def submit(self, ranks=None, foreground=True):
+        pictures = []
+        job = self.fleet.submit(j.Run(0, 0, "code", 1), ranks, False, pictures.append)
+        job.waiters, self.pictures[job] = int(foreground), pictures
+        return job
+
+    def finish(self, rank, job, outcome="done", used=True):
+        failure = None if outcome == "done" else j.Failure("Error", "why", ())
+        self.say(rank, j.Finished(job.run.job, 0.0, outcome, failure, used))
+
+    def snapshot(self, issued, waits=False, serial=0):
+        wait = g.Wait("collective", "barrier", "world", (), None, issued - 1)
+        epoch = self.fleet.forming.epoch
+        return g.Snapshot(epoch, False, (wait,) * waits, {"world": issued}, serial=serial)
+
+    def survey(self, answers):
+        self.advance(0.05)
+        for rank, snapshot in answers.items():
+            self.say(rank, g.Surveyed(self.told(g.Survey)[-1].round, snapshot))
+
+    @property
+    def healings(self):
+        return len(self.told(g.Form, "a")) - 1
+
+
+@pytest.fixture
+def world():
+    world = World().link().form()
+    assert world.outcomes == [None]
+    return world
+
+
+def test_workers_are_numbered_by_name_and_the_last_to_come_waits():
+    world = World(["pc-b", "PC-C", "pc-a", "late"], workers=3)
+    assert [process.machine.name for process in world.fleet.lineup] == ["pc-a", "pc-b", "PC-C"]
+    assert "waits its turn" in world.told(m.Notice, "late")[0].text
+
+
+@pytest.mark.parametrize(("issued_by_the_other", "healings"), [(0, 1), (1, 0)])
+def test_a_finished_rank_is_blamed_only_if_it_never_made_the_call(
+    world, issued_by_the_other, healings
+):
+    job, waiting = world.submit(), world.snapshot(1, waits=True)
+    world.finish(1, job)
+    world.say(0, g.Waiting(waiting))
+    world.survey({0: waiting, 1: world.snapshot(issued_by_the_other)})
+    assert world.healings == healings
+
+
+def test_a_report_that_is_out_of_date_is_never_a_verdict(world):
+    world.finish(1, world.submit())
+    world.say(0, g.Waiting(world.snapshot(1, waits=True)))
+    moved_on = world.snapshot(1, waits=True, serial=1)
+    world.survey({0: moved_on, 1: world.snapshot(0)})
+    assert world.healings == 0
+    world.survey({0: moved_on, 1: world.snapshot(0)})
+    assert world.healings == 1
+
+
+def test_a_rank_that_gets_a_cell_during_the_survey_may_yet_answer(world):
+    world.submit([0])
+    waiting = world.snapshot(1, waits=True)
+    world.say(0, g.Waiting(waiting))
+    world.survey({1: world.snapshot(0)})
+    world.submit([1])
+    world.survey({0: waiting})
+    assert world.healings == 0
+
+
+def test_a_slow_rank_is_waited_for_for_a_day(world):
+    job, waiting = world.submit(), world.snapshot(1, waits=True)
+    world.say(0, g.Waiting(waiting))
+    for _ in range(24):
+        world.beats(2, heard=(0, 1))
+        world.survey({0: waiting})
+        world.advance(3600)
+    assert world.healings == 0 and not job.done and not world.told(j.Interrupt)
+
+
+def test_grace_counts_beats_so_the_notebooks_own_sleep_is_free(world):
+    job = world.submit()
+    world.advance(8 * 3600)
+    world.beats(4, heard=[0])
+    assert [rank.state for rank in world.pictures[job][-1].ranks] == ["running", "silent"]
+    world.beats(598, heard=[0])
+    assert not job.parts[1].ended
+    world.beats(1, heard=[0])
+    assert job.parts[1].state == "lost" and not world.told(m.Stop)
+
+
+def test_a_double_click_on_stop_restarts_nothing(world):
+    job = world.submit()
+    for _ in range(2):
+        world.fleet.stopping.interrupt(job)
+        world.advance(0.2)
+    assert not world.told(m.Stop)
+    world.finish(0, job, "interrupted")
+    world.advance(2)
+    world.fleet.stopping.interrupt(job)
+    assert (len(world.told(m.Stop, "a")), len(world.told(m.Stop, "b"))) == (0, 1)
+
+
+@pytest.mark.parametrize(("used", "healings"), [(True, 1), (False, 0)])
+def test_a_failed_cell_rebuilds_the_group_only_if_it_used_it(world, used, healings):
+    job = world.submit()
+    world.finish(0, job, used=used)
+    world.finish(1, job, "failed", used=False)
+    assert world.healings == healings
+
+
+def test_a_cell_waits_for_a_replacement_and_the_dead_ranks_words_are_ignored(world):
+    dead = world.fleet.lineup[1]
+    world.fleet.handle(dead.machine, m.Exited(dead.id, "exited with exit code 1", ""), b"")
+    job = world.submit()
+    assert "new, empty" in job.notes[0] and not world.told(j.Run)
+    world.link().form()
+    assert {run.epoch for run in world.told(j.Run)} == {world.fleet.forming.epoch}
+    world.say(1, j.Finished(job.run.job, 0.0, "done"), process=dead)
+    assert not job.parts[1].ended
+
+
+def test_a_worker_cannot_speak_for_anothers_rank(world):
+    job, (a, b) = world.submit(), world.fleet.lineup
+    world.fleet.handle(a.machine, m.FromProcess(b.id, j.Finished(job.run.job, 0.0, "done")), b"")
+    assert not job.parts[1].ended
+
+
+def test_a_rank_that_dies_while_starting_is_an_error_and_no_loop():
+    world = World()
+    process = world.fleet.lineup[0]
+    world.fleet.handle(
+        process.machine, m.Exited(process.id, "exited", "No module named torch"), b""
+    )
+    assert "No module named torch" in str(world.outcomes[0]) and len(world.told(m.Start)) == 2
+
+
+@pytest.mark.parametrize("when", ["before the links", "after the links"])
+def test_a_failed_canary_means_zmq_and_is_not_tried_again(when):
+    world = World(backend="auto")
+    if when == "after the links":
+        world.link()
+    world.fleet.handle(world.fleet.lineup[1].machine, g.CanaryResult("it hung"), b"")
+    if when == "before the links":
+        world.link()
+    world.form()
+    assert status(world.fleet).engine == "zmq" and "on b, it hung" in status(world.fleet).why
+    world.fleet.reset(world.outcomes.append)
+    world.link().form()
+    assert world.outcomes == [None, None] and len(world.told(m.StartCanary)) == 2
+
+
+def test_a_named_engine_is_never_replaced():
+    world = World(backend="gloo").link()
+    world.fleet.handle(world.fleet.lineup[1].machine, g.CanaryResult("it hung"), b"")
+    assert "it hung" in str(world.outcomes[0]) and not world.told(g.Form)
+
+
+def test_a_worker_that_was_rebooted_takes_its_own_seat_and_a_stranger_does_not(world):
+    world.beats(5, heard=[0])
+    world.join("c")
+    assert world.fleet.lineup[1].machine.silent
+    again = world.join("b")
+    assert world.fleet.lineup[1].machine is again and again.name == "b"

@@ -1,0 +1,223 @@
+"""Drives ranks on separate hosts through random cells and faults. scripts/chaos.py runs it long.
+
+Every step of a cell checks its own value, and has a shape of its own, so that a step that meets
+the wrong partner cannot pass for the right one.
+"""
+
+import random
+import signal
+import time
+from collections import Counter
+from contextlib import contextmanager
+
+import psutil
+
+from tests.fleet.machines import start_cluster, start_worker
+from tests.lab import Network
+
+HANG = 120
+
+SET_UP = """
+import os, time
+torch.manual_seed(0)
+ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 1, bias=False))
+pair = dist.new_group([0, world_size - 1])
+everyone = range(world_size)
+kept = globals().get("kept", [])
+
+class Wrong(Exception): pass
+def expect(got, want):
+    if not torch.equal(got, torch.full_like(got, want)): raise Wrong(f"{got} is not {want}")
+def mine(n, v): return torch.full((n,), float(v + rank))
+def total(v, ranks=everyone): return sum(v + r for r in ranks)
+
+def all_reduce(n, v): t = mine(n, v); dist.all_reduce(t); expect(t, total(v))
+def large(n, v): all_reduce(n + 700_000, v)
+def later(n, v):
+    t = mine(n, v); work = dist.all_reduce(t, async_op=True)
+    broadcast(n + 50, v); work.wait(); expect(t, total(v))
+def broadcast(n, v):
+    t = mine(n, v); dist.broadcast(t, v % world_size); expect(t, v + v % world_size)
+def all_gather(n, v):
+    parts = [torch.empty(n) for _ in everyone]; dist.all_gather(parts, mine(n, v))
+    for r in everyone: expect(parts[r], v + r)
+def reduce_scatter(n, v):
+    t = torch.empty(n); dist.reduce_scatter(t, [mine(n, v + r) for r in everyone])
+    expect(t, total(v + rank))
+def ring(n, v):
+    t, left = torch.empty(n), (rank - 1) % world_size
+    work = dist.isend(mine(n, v), (rank + 1) % world_size, tag=n)
+    dist.recv(t, left, tag=n); work.wait(); expect(t, v + left)
+def subgroup(n, v):
+    if rank in (0, world_size - 1):
+        t = mine(n, v); dist.all_reduce(t, group=pair); expect(t, total(v, (0, world_size - 1)))
+def train(n, v):
+    ddp.zero_grad(); ddp(mine(3, v)).sum().backward()
+    expect((ddp.module.weight.grad * world_size).round(), total(v))
+"""
+
+WHOLE_GROUP = (
+    "all_reduce",
+    "large",
+    "later",
+    "broadcast",
+    "all_gather",
+    "reduce_scatter",
+    "ring",
+    "train",
+)
+
+FAULTS = {
+    "error": 18,
+    "abandon": 6,
+    "skip": 15,
+    "mismatch": 15,
+    "cycle": 5,
+    "interrupt": 18,
+    "kill": 5,
+    "freeze": 8,
+    "freeze agent": 2,
+    "cut": 8,
+}
+HARMLESS = ("freeze", "freeze agent", "cut")
+
+
+class Finding(AssertionError):
+    """`kind` is "wrong result", "hang", "false verdict" or "leaked process"."""
+
+    def __init__(self, kind, detail):
+        super().__init__(f"{kind}: {detail}")
+        self.kind = kind
+
+
+def run(seed, faults, engine, kinds=FAULTS, longest_cut=12.0):
+    """One fleet, with its size and all of its faults drawn from the seed. Returns their counts."""
+    rng, counts = random.Random(seed), Counter()
+    with Network() as network:
+        laptop = network.host("laptop")
+        hosts = [network.host(f"pc{n}") for n in range(2 + seed % 3)]
+        workers = [start_worker(host, laptop) for host in hosts]
+        with start_cluster(laptop, workers=len(hosts), backend=engine) as cluster:
+            fleet = Victim(cluster, hosts, workers, rng, longest_cut)
+            for number in range(faults):
+                (kind,) = rng.choices(list(kinds), list(kinds.values()))
+                try:
+                    fleet.suffer(kind, number)
+                except Finding as finding:
+                    where = f"seed {seed}, {engine}, fault {number} ({kind})"
+                    raise Finding(finding.kind, f"{where}\n{fleet.code}\n{finding}") from None
+                counts[kind] += 1
+        for worker in workers:
+            worker.interrupt()
+        try:
+            for host in (laptop, *hosts):
+                host.wait_until_idle()
+        except AssertionError as error:
+            raise Finding("leaked process", error) from None
+    return counts
+
+
+class Victim:
+    def __init__(self, cluster, hosts, workers, rng, longest_cut):
+        self.cluster, self.hosts, self.workers, self.rng = cluster, hosts, workers, rng
+        self.longest_cut = longest_cut
+        self.kept = [[] for _ in hosts]
+        self.code = ""
+        cluster.run(SET_UP)
+
+    def suffer(self, kind, number):
+        rng, cluster = self.rng, self.cluster
+        victim = rng.randrange(len(self.hosts))
+        names = rng.sample((*WHOLE_GROUP, "subgroup"), rng.randint(2, 6))
+        steps = [f"{name}({4 + i}, {rng.randrange(1000)})" for i, name in enumerate(names)]
+        at = rng.choice([i for i, name in enumerate(names) if name != "subgroup"])
+        self.code = self._cell(kind, steps, at, victim)
+        delay, length = rng.uniform(0, 0.08), rng.choice([0.1, 0.3, 0.3, 0.8, 1.5])
+        if kind == "cut" and rng.random() < 0.08:
+            length = self.longest_cut
+
+        pid = cluster.status().ranks[victim].pid
+        cell = cluster.submit(self.code)
+        if kind in ("interrupt", "kill", *HARMLESS):
+            time.sleep(delay)  # so that the fault falls anywhere in the cell
+        if kind == "interrupt":
+            cell.interrupt()
+        elif kind == "kill":
+            psutil.Process(pid).kill()
+            self.kept[victim] = []
+        elif kind in HARMLESS:
+            with self._out_of_reach(kind, victim, pid):
+                time.sleep(length)
+        self._judge(kind, victim, self._outcome(cell))
+
+        if kind == "kill":
+            self._must_pass(SET_UP)
+        self._must_pass(
+            f"all_reduce(1, 1); train(0, {number}); subgroup(2, 7); kept.append({number})"
+        )
+        for kept in self.kept:
+            kept.append(number)
+        if cluster.pull("kept") != self.kept:
+            raise Finding("wrong result", "a survivor's variables have changed")
+
+    def _cell(self, kind, steps, at, victim):
+        step, size = steps[at], len(self.hosts)
+        first = self.rng.choice(["send", "recv"])
+        error = f"if rank == {victim}: raise KeyError('injected')"
+        steps[at] = {
+            "error": f"{error}\n{step}",
+            "abandon": f"{error}\nwork = dist.all_reduce(torch.tensor([100.]), async_op=True)",
+            "skip": f"if rank != {victim}: {step}",
+            "mismatch": f"all_reduce(90 + (rank == {victim}), 0)",
+            "cycle": f"dist.{first}(torch.ones(1), (rank + 1) % {size})",
+        }.get(kind, step)
+        if kind == "abandon":
+            return "\n".join(steps[: at + 1])
+        if kind in ("interrupt", "kill"):
+            return "\n    ".join(["while True:", *steps])
+        return "\n    ".join(
+            [f"for _ in range({4 if kind in HARMLESS else 1}):", *"\n".join(steps).splitlines()]
+        )
+
+    @contextmanager
+    def _out_of_reach(self, kind, victim, pid):
+        host = self.hosts[victim]
+        process = psutil.Process(pid if kind == "freeze" else self.workers[victim].pid)
+        host.cut() if kind == "cut" else process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            host.mend() if kind == "cut" else process.send_signal(signal.SIGCONT)
+
+    def _outcome(self, cell):
+        deadline = time.monotonic() + HANG
+
+        def watch(result):
+            for rank in result.ranks:
+                if rank.failure is not None and rank.failure.name == "Wrong":
+                    raise Finding("wrong result", f"rank {rank.rank}: {rank.failure.message}")
+            if time.monotonic() > deadline:
+                raise Finding("hang", [(rank.state, rank.detail) for rank in result.ranks])
+
+        return cell.wait(check=False, on_update=watch)
+
+    def _must_pass(self, code):
+        self._judge("none", None, self._outcome(self.cluster.submit(code)))
+
+    def _judge(self, kind, victim, result):
+        states = [rank.state for rank in result.ranks]
+        own = {"error": "failed", "abandon": "failed", "kill": "lost"}.get(kind)
+        others = {state for rank, state in enumerate(states) if rank != victim}
+        if kind in ("none", *HARMLESS):
+            right = result.ok
+        elif kind == "interrupt":
+            right = set(states) == {"interrupted"}
+        elif own:
+            right = states[victim] == own and others <= {"done", "stopped"}
+        else:
+            says = {"mismatch": "disagree", "cycle": "cycle"}.get(kind, "")
+            explained = result.verdict and says in result.verdict
+            right = explained and set(states) <= {"done", "stopped"}
+        if not right:
+            seen = [(rank.state, rank.detail, rank.failure) for rank in result.ranks]
+            raise Finding("false verdict", f"after {kind}: {result.verdict}\n{seen}")

@@ -1,0 +1,18 @@
+import pytest
+
+from nbdist.coordinator.forming import Forming
+from tests.fleet import chaos
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(("seed", "engine"), [(1, "gloo"), (4, "zmq")])
+def test_a_short_run_finds_nothing(seed, engine):
+    counts = chaos.run(seed, 30, engine, longest_cut=1.5)
+    assert counts.total() == 30 and len(counts) > 6
+
+
+def test_without_healing_it_finds_the_wrong_sum(monkeypatch):
+    monkeypatch.setattr(Forming, "heal", lambda self, reason: None)
+    with pytest.raises(chaos.Finding, match=r"(?s)wrong result.*10[12]\.\]\) is not 3"):
+        chaos.run(0, 5, "zmq", kinds={"abandon": 1})
