@@ -26,7 +26,8 @@ def main():
     path = parser.parse_args().notebook
     sys.stdout.reconfigure(errors="replace")
     # With no folders to search, "python3" is this interpreter and not one that the user registered.
-    kernel = AsyncKernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
+    specs = KernelSpecManager(kernel_dirs=[])
+    kernel = AsyncKernelManager(kernel_spec_manager=specs, transport_encryption="auto")
     client = NotebookClient(nbformat.read(path, as_version=4), km=kernel, on_cell_executed=show)
     try:
         client.execute(cwd=str(path.parent), cleanup_kc=True)

@@ -11,7 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from nbdist.errors import UsageError
+from nbdist.errors import FleetError, NbdistError, UsageError
 from nbdist.launch import repairs
 
 _MOST_CLIENTS = 1024
@@ -21,9 +21,11 @@ def run(argv: list[str]) -> int:
     """torchrun, in this process."""
     os.environ.update(repairs.environment(os.environ))
     repairs.arm()
+    from torch.distributed import DistError
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.elastic.rendezvous import RendezvousError
 
     sys.argv[0] = "nbdist run"  # For torchrun's usage line.
     try:
@@ -35,6 +37,16 @@ def run(argv: list[str]) -> int:
         return 128 + stop.sigval
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    except NbdistError:
+        raise
+    except (RendezvousError, DistError) as error:
+        cause = str(error.__cause__ or error).partition("\n")[0] or type(error).__name__
+        raise FleetError(
+            f"The machines could not meet, or lost each other: {cause}\n"
+            "Check the other machines' output, and that all have the same address and --nnodes."
+        ) from None
+    except (ValueError, AssertionError) as error:  # torch checks most flags after parsing them.
+        raise UsageError(f"torchrun refused: {error}\nSee  nbdist run --help") from None
     return 0
 
 

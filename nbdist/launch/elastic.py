@@ -7,10 +7,15 @@ import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import datetime, timezone
 from typing import Any
 
 import psutil
-from torch.distributed.elastic.rendezvous import RendezvousHandler, RendezvousParameters
+from torch.distributed.elastic.rendezvous import (
+    RendezvousHandler,
+    RendezvousParameters,
+    dynamic_rendezvous,
+)
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 from torch.distributed.launcher.api import LaunchConfig
 
@@ -24,11 +29,19 @@ _ETCD_BACKENDS = ("etcd", "etcd-v2")
 def launch_agent(
     original: Callable[..., Any], config: LaunchConfig, *args: Any, **kwargs: Any
 ) -> Any:
+    node = int(config.rdzv_configs.get("rank", 0))
+    if config.rdzv_backend == "static" and not 0 <= node < config.max_nodes:
+        raise UsageError(
+            f"--node_rank is {node} and --nnodes is {config.max_nodes}. "
+            "Machines are numbered from 0."
+        )
     address = config.local_addr or _own_address(config)
     if config.rdzv_backend != "static":
         # Later versions lend the ranks the launcher's store and 2.4 cannot. Without the loan they
         # all agree, and restarted ranks get a store with nothing left in it.
         os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
+        if "utcnow" in dynamic_rendezvous._RendezvousJoinOp.__call__.__code__.co_names:
+            dynamic_rendezvous.datetime = _ZonedClock  # type: ignore[misc]
     # torch advertises getfqdn(), in 2.4 even when given --local_addr, and calls it for every event
     # that it records, each time waiting for DNS.
     getfqdn, socket.getfqdn = socket.getfqdn, lambda name="": address
@@ -36,6 +49,14 @@ def launch_agent(
         return original(config, *args, **kwargs)
     finally:
         socket.getfqdn = getfqdn
+
+
+class _ZonedClock(datetime):
+    """torch 2.4 stamps heartbeats with no time zone, so they cannot be compared with 2.7's."""
+
+    @classmethod
+    def utcnow(cls) -> datetime:  # type: ignore[override]
+        return datetime.now(timezone.utc)
 
 
 def _own_address(config: LaunchConfig) -> str:
@@ -64,10 +85,7 @@ def is_this_machine(_original: object, host: str) -> bool:
     try:
         found = {str(entry[4][0]) for entry in socket.getaddrinfo(host, None)}
     except OSError:
-        raise UsageError(
-            f"The name {host!r} does not resolve on this machine. "
-            "Give that machine's IP address in --rdzv_endpoint."
-        ) from None
+        return False
     own = {entry.address for entries in psutil.net_if_addrs().values() for entry in entries}
     return any(address in own or ipaddress.ip_address(address).is_loopback for address in found)
 

@@ -127,6 +127,8 @@ class _State(RendezvousBackend):
 class EtcdStore(dist.Store):
     """Where the launchers number their ranks and wait for each other at the end."""
 
+    timeout: timedelta
+
     def __init__(self, generation: Generation) -> None:
         super().__init__()
         self._etcd, self._lease = generation.etcd, generation.lease

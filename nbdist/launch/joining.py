@@ -156,6 +156,8 @@ def _rendezvous(given: dict[str, Any], timeout: timedelta) -> tuple[dist.Store, 
         size = query.get("world_size", -1) if size == -1 else size
     elif store is None:
         store, rank, size = next(dist.rendezvous(url, rank, size, timeout=timeout))
+        if isinstance(store, dist.PrefixStore):  # 2.4 prefixes each attempt, and 2.7 does not.
+            store = store.underlying_store
     if not 0 <= rank < size:
         raise UsageError(
             f"init_process_group has rank={rank} and world_size={size}. "

@@ -10,9 +10,8 @@ import selectors
 import socket
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 
 from nbdist.group.wording import name_place
 from nbdist.wire.group import Snapshot, Wait
@@ -24,18 +23,11 @@ _GRACE = 2.0
 _PROBING = {"TCP_KEEPIDLE": 10, "TCP_KEEPALIVE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 10}
 
 
-@dataclass(frozen=True)
-class Departure:
-    how: str
-    orderly: bool
-
-
-def hopeless(wait: Wait, rank: int, size: int, gone: Mapping[int, Departure]) -> int | None:
-    """A departed rank without which this wait cannot end."""
+def hopeless(wait: Wait, rank: int, size: int, gone: Container[int]) -> int | None:
+    """A lost rank without which this wait cannot end."""
     others = [member for member in wait.members or range(size) if member != rank]
     needed = others if wait.kind == "collective" or wait.peer is None else [wait.peer]
-    # A rank that left in good order, after the call had met, has done its part.
-    lost = [peer for peer in needed if peer in gone and not (wait.matched and gone[peer].orderly)]
+    lost = [peer for peer in needed if peer in gone]
     anyone_will_do = wait.kind == "recv" and wait.peer is None
     return lost[0] if lost and (not anyone_will_do or lost == needed) else None
 
@@ -53,7 +45,7 @@ class Lookout:
     ) -> None:
         self._rank, self._machines, self._timeout, self._abort = rank, machines, timeout, abort
         self._lifelines = list(lifelines.values())
-        self._gone: dict[int, Departure] = {}
+        self._gone: dict[int, str] = {}
         self._blocked: tuple[Snapshot, float] | None = None
         self._bell, self._ringer = socket.socketpair()
         self._selector = selectors.DefaultSelector()
@@ -101,7 +93,8 @@ class Lookout:
             for key, _ in self._selector.select(pause):
                 assert isinstance(key.fileobj, socket.socket)
                 if key.fileobj is not self._bell:
-                    self._gone[key.data] = _departure(key.fileobj)
+                    if fate := _fate(key.fileobj):
+                        self._gone[key.data] = fate
                     self._selector.unregister(key.fileobj)
                     last_departure = time.monotonic()
                 elif not self._bell.recv(4096):
@@ -118,7 +111,7 @@ class Lookout:
             peer = hopeless(wait, self._rank, len(self._machines), self._gone)
             if settled and peer is not None:
                 who = f"rank {peer} ({self._machines[peer]})"
-                return f"Rank {self._rank} waits in {call} for {who}, which {self._gone[peer].how}."
+                return f"Rank {self._rank} waits in {call} for {who}, which {self._gone[peer]}."
             if time.monotonic() - since > self._timeout:
                 return (
                     f"Rank {self._rank} timed out in {call} after {self._timeout:g} s. If the "
@@ -127,11 +120,11 @@ class Lookout:
         return None
 
 
-def _departure(lifeline: socket.socket) -> Departure:
+def _fate(lifeline: socket.socket) -> str | None:
+    """None for a rank that left in good order, which the guard hears of by itself."""
     try:
-        if lifeline.recv(1):
-            return Departure("has left the group", orderly=True)
-    except OSError as error:
-        if not isinstance(error, ConnectionResetError):
-            return Departure("no longer answers on the network", orderly=False)
-    return Departure("has died", orderly=False)
+        return None if lifeline.recv(1) else "has died"
+    except ConnectionResetError:
+        return "has died"
+    except OSError:
+        return "no longer answers on the network"

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+import torch
 import torch.distributed as dist
 
 from nbdist.errors import UsageError
@@ -47,7 +48,12 @@ def open_tcp_store(original: Callable[..., None], store: object, *args: Any, **k
         else f"No store answers at {place}. Still trying. Has the first machine been started?"
     )
 
+    if hosting and torch.__version__ < "2.5":
+        notice += " torch 2.4 cannot be the first machine if another has a later one."
+
     def attempt() -> None:
+        if not hosting:
+            _check_name(str(options.get("host_name")))
         try:
             original(store, **options)
         except RuntimeError as error:
@@ -64,6 +70,14 @@ def open_tcp_store(original: Callable[..., None], store: object, *args: Any, **k
         raise
 
 
+def _check_name(host: str) -> None:
+    """Not an error, because in a cluster a name may appear when its machine has started."""
+    try:
+        socket.getaddrinfo(host, None)
+    except (OSError, UnicodeError):
+        say(f"The name {host!r} does not resolve here. Still trying. Give its IP address instead.")
+
+
 def lacks_libuv(error: RuntimeError) -> bool:
     return "without libuv support" in str(error)
 
@@ -78,9 +92,11 @@ def _interruptibly(call: Callable[[], None], notice: str) -> None:
 
     def attempt() -> None:
         try:
-            outcome.set_result(call())
+            call()
         except Exception as error:
             outcome.set_exception(error)
+        else:
+            outcome.set_result(None)
 
     thread = threading.Thread(target=attempt, name="nbdist-store", daemon=True)
     thread.start()

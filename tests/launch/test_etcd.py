@@ -85,7 +85,7 @@ def test_the_store_answers_as_torchs_own_does(join):
 
 
 @pytest.mark.slow
-def test_a_closed_rendezvous_is_not_joined_while_its_last_launcher_lingers(network, etcd, monkeypatch):
+def test_a_closed_rendezvous_is_not_joined_though_its_launcher_lives(network, etcd, monkeypatch):
     def meet():
         params = RendezvousParameters("etcd", etcd, "none", 1, 1, "127.0.0.1", timeout="60")
         rendezvous = handler(params)

@@ -49,19 +49,24 @@ def test_two_hosts_meet_in_a_file_that_a_killed_run_left_behind(network):
     hosts = [network.host(name, resolves_to="127.0.1.1") for name in ("alpha", "beta")]
     file = network.folder / "meeting"
     source = """
-        import os, sys, torch.distributed as dist
-        dist.init_process_group("gloo", f"{sys.argv[2][7:]}?world_size=2&{sys.argv[1][2:]}")
-        os._exit(0)
+        import sys, time, torch.distributed as dist
+        rank, url = (word.partition("=")[2] for word in sys.argv[1:])
+        dist.init_process_group("gloo", f"{url}?world_size=2&rank={rank}")
+        print("joined")
+        time.sleep(600)
     """
 
-    def run(path):
+    def start(path):
         command = ["exec", sys.executable, path]
-        meet = f"--meet=file://{file}"
-        return finish([nbdist(hosts[n], *command, f"--rank={n}", meet) for n in (0, 1)])
+        return [nbdist(hosts[n], *command, f"--rank={n}", f"--meet=file://{file}") for n in (0, 1)]
 
-    run(script(hosts[0], source))
+    doomed = start(script(hosts[0], source))
+    for rank in doomed:
+        rank.wait_for("joined")
+    for rank in doomed:
+        rank.kill()
     assert file.stat().st_size > 0
-    assert run(STANDALONE).count("learned y = 3.00x + 1.00") == 2
+    assert finish(start(STANDALONE)).count("learned y = 3.00x + 1.00") == 2
 
 
 @pytest.mark.slow

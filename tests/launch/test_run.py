@@ -92,20 +92,21 @@ def test_restarted_ranks_form_a_new_group_and_the_last_failure_is_reported(netwo
     ("fate", "told"),
     [
         ("os.kill(os.getpid(), 9)", "waits in all_reduce for rank 0 (alpha), which has died."),
-        ("sys.exit()", "waits in all_reduce for rank 0 (alpha), which has left the group."),
-        ("time.sleep(600)", "Rank 1 timed out in all_reduce after 8 s."),
+        ("sys.exit()", "all_reduce needs rank 0, which left the group."),
+        ("time.sleep(600)", "Rank 1 timed out in all_reduce after 15 s."),
     ],
 )
 def test_on_zmq_a_peer_that_never_comes_fails_the_script(network, fate, told):
     source = f"""
         import datetime, os, sys, time, torch, torch.distributed as dist
         store = dist.TCPStore(os.environ["MASTER_ADDR"], 29500, 2, os.environ["RANK"] == "0")
-        timeout = datetime.timedelta(seconds=8)
+        timeout = datetime.timedelta(seconds=15)
         rank = int(os.environ["RANK"])
         dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timeout)
-        dist.barrier()
         if rank == 0:
+            dist.recv(torch.ones(1), 1)
             {fate}
+        dist.isend(torch.ones(1), 0)
         dist.all_reduce(torch.ones(1))
     """
     _, survivor = ranks_by_hand([network.host("alpha"), network.host("beta")], source, ZMQ)
@@ -122,4 +123,27 @@ def test_ctrl_c_ends_a_launcher_that_waits_for_the_first_machine(network):
     with mute, mute.accept()[0]:
         launcher.interrupt()
         assert launcher.wait(60) == 130
+    assert "Traceback" not in launcher.output
+
+
+def test_a_gloo_that_hangs_in_its_trial_gives_way_to_zmq(network):
+    hosts = [network.host("alpha"), network.host("beta")]
+    # Only the canary's first port is lost. The ranks' own are kept clear of it.
+    hosts[0].shell("""
+        echo 32768 40000 > /proc/sys/net/ipv4/ip_local_port_range
+        nft add table inet trap
+        nft add chain inet trap input '{ type filter hook input priority 0; }'
+        nft add rule inet trap input iifname eth0 tcp dport 49152 drop""")
+    output = finish(ranks_by_hand(hosts, "import torch; torch.distributed.init_process_group()"))
+    assert "zmq engine. Gloo cannot work here: a trial collective failed (it hung" in output
+
+
+@pytest.mark.parametrize(
+    ("flag", "told"),
+    [("--nproc_per_node=lots", "refused: Unsupported"), ("--node_rank=2", "numbered from 0")],
+)
+def test_a_bad_flag_is_named_without_a_traceback(network, flag, told):
+    launcher = nbdist(network.host("laptop"), "run", "--nnodes=2", flag, EXAMPLE)
+    assert launcher.wait() == 2
+    assert told in launcher.output
     assert "Traceback" not in launcher.output
