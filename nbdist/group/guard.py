@@ -22,6 +22,7 @@ from nbdist.group.work import Work, Works
 Tensors = Sequence[Tensor]
 
 
+@internals.uncompiled_methods
 class Guard(internals.PythonGroup):
     """Its methods are those that torch calls, under every name that they have had since 2.4."""
 

@@ -13,7 +13,7 @@ from datetime import timedelta
 from functools import cache, wraps
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -21,13 +21,58 @@ from torch.nn.parallel import DistributedDataParallel
 
 c10d: Any = dist.distributed_c10d
 _C: Any = torch._C
+_frames: Any = _C._dynamo.eval_frame
 _ProcessGroup: Any = dist.ProcessGroup
 _Gloo: Any = getattr(c10d, "ProcessGroupGloo", None)
 _init_process_group = dist.init_process_group
 plain_future_wait: Callable[[Any], Any] = _C.Future.wait
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_PRIVATE_METHODS = (
+    "_allgather_base",
+    "_reduce_scatter_base",
+    "_source_rank",
+    "_start_coalescing",
+    "_end_coalescing",
+)
 _NO_TIMEOUT = timedelta(days=7)
 """Gloo counts milliseconds in 32 bits, and has no value for never."""
+
+
+def _skip_compiling(function: Callable[..., Any]) -> None:
+    if hasattr(_frames, "set_code_exec_strategy"):
+        skip = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT)
+        _frames.set_code_exec_strategy(function.__code__, skip)
+    else:
+        _frames.skip_code(function.__code__)
+
+
+def uncompiled(function: Callable[P, T]) -> Callable[P, T]:
+    """Hide a function, and all that it calls, from a torch.compile that is running.
+
+    torch.compiler.disable does the same, but takes seconds to import.
+    """
+
+    @wraps(function)
+    def plainly(*args: P.args, **kwargs: P.kwargs) -> T:
+        compiler = _frames.set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _frames.set_eval_frame(compiler)
+
+    _skip_compiling(plainly)
+    return plainly
+
+
+def uncompiled_methods(cls: type[T]) -> type[T]:
+    """`uncompiled`, for each method that torch may call."""
+    for name, method in list(vars(cls).items()):
+        if inspect.isfunction(method) and (name[0] != "_" or name in _PRIVATE_METHODS):
+            setattr(cls, name, uncompiled(method))
+    return cls
 
 
 def has_libuv() -> bool:
@@ -109,6 +154,7 @@ def count_nccl_calls() -> int:
     return sum(1 + group._get_sequence_number_for_group() for group in c10d._world.pg_map)
 
 
+@uncompiled
 def _restart_ddp(model: Any, build_reducer: Callable[[Any], None]) -> None:
     """Put DDP back to before its first step: a fault may have left ranks at different points.
 
@@ -172,7 +218,7 @@ class Patches:
             with _gloo_replaced(lambda: make(tuple(map(int, ranks)))):
                 return helper(size, rank, ranks, dist.Backend("gloo"), *args, **kw)
 
-        self._set(c10d, "_new_process_group_helper", new_group)
+        self._set(c10d, "_new_process_group_helper", uncompiled(new_group))
 
     def route_future_waits(self, before: Callable[[Any], None]) -> None:
         """Call `before(future)` ahead of each wait on a torch future, which is deaf to Ctrl+C."""
@@ -181,7 +227,7 @@ class Patches:
             before(future)
             return plain_future_wait(future)
 
-        self._set(_C.Future, "wait", wait)
+        self._set(_C.Future, "wait", uncompiled(wait))
 
     def track_ddp(self) -> None:
         ddp: Any = DistributedDataParallel
@@ -198,6 +244,7 @@ class Patches:
                 self._stale_models.discard(model)
             return pre_forward(model, *args, **kwargs)
 
+        _skip_compiling(restart_if_stale)
         self._set(ddp, "_ddp_init_helper", build_and_remember)
         self._set(ddp, "_pre_forward", restart_if_stale)
 

@@ -73,11 +73,13 @@ class Stage:
                 # The copies come after all that the caller's stream has been given so far.
                 self.slow = True
                 self._ready[tensor.device] = torch.cuda.current_stream(tensor.device).record_event()
-            elif _callers_only(tensor):
+            elif not tensor.is_cpu:
                 self.on_caller = True
         sizes = [tensor.numel() for tensor in tensors]
         # torch keeps freed pinned memory, and hands it out again.
-        host = torch.empty(sum(sizes), dtype=tensors[0].dtype, device="cpu", pin_memory=self.slow)
+        host = torch.empty(
+            sum(sizes), dtype=tensors[0].dtype, device="cpu", pin_memory=bool(self._ready)
+        )
         for tensor, part in zip(tensors, host.split(sizes), strict=True):  # type: ignore[no-untyped-call]
             self._count(tensor, read, write)
             if read:
@@ -116,10 +118,6 @@ class Stage:
             for target, source in pairs:
                 # This returns when the copy is complete, so any stream may use it next.
                 target.copy_(source)
-
-
-def _callers_only(tensor: torch.Tensor) -> bool:
-    return not tensor.is_cpu
 
 
 def _check(tensor: torch.Tensor, write: bool) -> None:

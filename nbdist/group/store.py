@@ -5,6 +5,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from nbdist.group import internals
 from nbdist.group.messages import Verb
 from nbdist.group.table import LARGEST
 
@@ -12,6 +13,7 @@ Request = Callable[[Verb, tuple[str, ...], tuple[bytes, ...], float | None], byt
 """Asks the host, and waits for its answer for at most so many seconds."""
 
 
+@internals.uncompiled_methods
 class LinkStore(dist.Store):
     def __init__(self, request: Request) -> None:
         super().__init__()

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from nbdist.group.session import Session
 
 
+@internals.uncompiled_methods
 class Work(dist.Work):
     def __init__(
         self,
@@ -89,6 +90,7 @@ class Work(dist.Work):
             internals.after_backward(partial(self._await_delivery, delivered))
         return self._future
 
+    @internals.uncompiled
     def _await_delivery(self, delivered: Gate) -> None:
         self.wait()
         self._session.waits.until(delivered, None)
@@ -98,6 +100,7 @@ class Work(dist.Work):
             self._unloads.unload()
 
 
+@internals.uncompiled_methods
 class Works(dist.Work):
     """Several calls that torch coalesced, waited for as one."""
 
