@@ -28,7 +28,7 @@ def has(module: str) -> bool:
 
 def pip_install(*arguments: str) -> None:
     print("Installing", *arguments, flush=True)
-    if run(PYTHON, "-m", "pip", "install", "--quiet", *arguments):
+    if run(PYTHON, "-m", "pip", "install", "-qq", *arguments):
         sys.exit("pip failed, for the reason above. Run this again when that is mended.")
 
 
