@@ -210,7 +210,7 @@ def _judge_ways(
 
 def _judge_fleet(status: Status) -> Iterator[Finding]:
     if status.phase == "ready":
-        yield Finding("group", "ok", status.why or f"The engine is {status.engine}.")
+        yield Finding("group", "ok", f"It works, on {status.engine}. {status.why}".strip())
     else:
         text = " ".join([f"The fleet is {status.phase}.", *status.notes])
         yield Finding("group", "fault", text, "If that lasts, run your %dist_init line again.")

@@ -96,7 +96,10 @@ def check_ports(port: int) -> Finding:
         others = range(DEFAULT_PORT, 49152 - PORTS, PORTS)
         free = next((p for p in others if p != port and not (_bind(p) or _bind(p + 1))), None)
         other = (f"%dist_init --workers 1 --port {free}",) if free else ()
-        owner = port_owner(number)
+        try:
+            owner = port_owner(number)
+        except OSError:  # the port is the finding, whether or not its owner may be known
+            owner = None
         if owner is None and error.errno != errno.EADDRINUSE:
             why = (
                 "Hyper-V, WSL and Docker reserve ranges of ports; see them with  "
@@ -108,7 +111,7 @@ def check_ports(port: int) -> Finding:
         try:
             asyncio.run(_greet(LOOPBACK, port, KeyPair.fresh().public))
         except (OSError, NbdistError):
-            text = f"Port {number} is taken by {owner or 'a program of another user'} ({code})."
+            text = f"Port {number} is taken by {owner or 'another program'} ({code})."
             return Finding("port", "fault", text, "End that program, or pick another port:", other)
         return Finding("port", "ok", f"A notebook's fleet is listening on port {port}.")
     return Finding("port", "ok", f"Ports {port} and {port + 1} are free.")

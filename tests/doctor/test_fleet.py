@@ -1,11 +1,12 @@
 """The doctor with a running fleet: from a worker's terminal, and from the notebook."""
 
 import json
+import re
 
 import pytest
 
 from nbdist import Cluster
-from nbdist.coordinator.checkup import checkup
+from tests.fleet.notebook import Notebook
 from tests.fleet.waiting import assert_group_works, eventually
 from tests.lab import Network
 
@@ -52,7 +53,7 @@ def test_the_notebook_sees_who_can_reach_whom_and_how_fast(lab):
     a.refuse_inbound()
     b.throttle("20mbit")
     with laptop.entered():
-        report = checkup(cluster)
+        report = cluster.doctor()
     a.allow_inbound()
     b.throttle(None)
     assert report.ok, report
@@ -75,8 +76,25 @@ def test_a_silent_machine_is_a_fault_and_is_not_waited_for(lab):
     try:
         eventually(lambda: "silent" in [machine.state for machine in cluster.status().machines])
         with laptop.entered():
-            report = checkup(cluster)
+            report = cluster.doctor()
     finally:
         b.mend()
     assert not report.ok and "not answering" in report.machines["b"][0].text
     assert {way.target for way in report.ways} == {"laptop (the notebook)", "a"}
+
+
+def test_a_windows_worker_is_examined_and_its_other_versions_are_noted():
+    with Network() as network:
+        laptop, pc = network.host("laptop"), network.windows_host("WINBOX-1", torch="2.4.1")
+        pc.python("-m", "nbdist.worker", "--host", laptop.address, "--code", "123456")
+        with laptop.entered(), Cluster(1, workers=1, code="123456") as cluster:
+            report = cluster.doctor()
+    assert report.ok and "on Windows" in report.machines["WINBOX-1"][0].text
+    torch, python = (finding.text for finding in report.fleet if finding.check == "versions")
+    assert "2.4.1 on WINBOX-1" in torch and "3.10 on WINBOX-1" in python
+    assert [bool(way.bandwidth) for way in report.ways] == [True, True]
+
+
+def test_the_magic_works_before_there_is_a_fleet(tmp_path):
+    with Notebook(tmp_path) as notebook:
+        assert re.search(r"ok +gloo .*No fault found", notebook.run("%dist_doctor"), re.DOTALL)

@@ -145,6 +145,21 @@ def test_windows_builds_are_probed_for_what_they_lack(network, torch, gloo):
     assert "netsh advfirewall firewall add rule" in rule and 'python.exe" action=allow' in rule
 
 
+@pytest.mark.slow
+def test_a_taken_port_a_refusal_and_a_damaged_key_are_found_on_windows(network, no_torch):
+    host = network.windows_host("WINBOX-2")
+    env = {"PYTHONPATH": host.path(no_torch["PYTHONPATH"])}
+    script = host.work / "listen.py"
+    script.write_text(LISTEN)
+    host.python(host.path(script), "", "12355").wait_for("listening")
+    taken = doctor(host, env=env)["port"]
+    assert "12355 is taken" in taken.text and "WinError 10048" in taken.text
+    (host.home / "keys").mkdir()
+    (host.home / "keys/identity.json").write_text("{")
+    report = doctor(host, "--host", host.address, "--port", "2200", env=env)
+    assert "is damaged" in report["keys"].text and "refused" in report["notebook"].text
+
+
 @pytest.mark.parametrize(
     ("source", "seen", "fix"),
     [

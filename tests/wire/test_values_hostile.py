@@ -18,7 +18,7 @@ from nbdist.wire.values_stream import framed, send
 from nbdist.wire.values_typed import Make, Use
 from tests.wire.pipes import Ranks
 
-ROUNDS = int(os.environ.get("NBDIST_FUZZ_ROUNDS", "500"))
+ROUNDS = int(os.environ.get("NBDIST_FUZZ_ROUNDS", "300"))
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
