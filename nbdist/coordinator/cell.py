@@ -1,6 +1,7 @@
 """A caller's hold on a cell that has been sent to the ranks."""
 
 import re
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -74,7 +75,7 @@ class Cell:
                         if on_update is not None:
                             on_update(result)
                         if not interrupted:
-                            self._answer_prompts(result, on_input)
+                            self._answer_prompts(result, on_input, on_update)
                     break
                 except KeyboardInterrupt:
                     interrupted = True
@@ -98,11 +99,34 @@ class Cell:
         finally:
             self._service.post(count, -1)
 
-    def _answer_prompts(self, result: CellResult, on_input: OnInput | None) -> None:
+    def _answer_prompts(
+        self, result: CellResult, on_input: OnInput | None, on_update: OnUpdate | None
+    ) -> None:
         for rank in result.ranks:
             if rank.prompt is not None and rank.prompt is not self._answered.get(rank.rank):
                 self._answered[rank.rank] = rank.prompt
-                self._service.post(self._answer, rank.rank, on_input(rank) if on_input else None)
+                with self._updating_meanwhile(result, on_update):
+                    text = on_input(rank) if on_input else None
+                self._service.post(self._answer, rank.rank, text)
+
+    @contextmanager
+    def _updating_meanwhile(self, seen: CellResult, on_update: OnUpdate | None) -> Iterator[None]:
+        """The other ranks go on while someone thinks about a prompt, so their pictures do too."""
+        answered = threading.Event()
+
+        def update(seen: CellResult | None) -> None:
+            while on_update is not None and not answered.is_set():
+                before, seen = seen, self._pictures.newer(seen, 0.05)
+                if seen is not before and seen is not None and not seen.done:
+                    on_update(seen)
+
+        thread = threading.Thread(target=update, args=(seen,), name="nbdist-updates", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            answered.set()
+            thread.join()
 
     def _answer(self, rank: int, text: str | None) -> None:
         assert self._job is not None

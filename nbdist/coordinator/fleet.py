@@ -46,7 +46,7 @@ class Fleet:
         self.notes: list[str] = []
         """What happened since the last request, for the status."""
         self.changed: Callable[[], None] = lambda: None
-        self.on_comm: Callable[[int, j.Comm], None] = lambda process, comm: None
+        self.on_comm: Callable[[int, j.Comm], None] | None = None
         self._later = later
         self._untold: list[str] = []
         self._questions: dict[int, Callable[[bytes], None]] = {}
@@ -208,7 +208,10 @@ class Fleet:
             case g.Broken():
                 if self.forming.broken(process, message):
                     schedule.heal(message.reason, REBUILT)
-            case j.Comm():
+            case j.Printed() | j.Displayed() if process.captures and self.on_comm:
+                self.on_comm(process.id, process.captures.catch(message))
+            case j.Comm() if self.on_comm:
+                process.captures.watch(message)
                 self.on_comm(process.id, message)
             case j.Reply() if message.id in self._questions:
                 self._questions.pop(message.id)(message.content)

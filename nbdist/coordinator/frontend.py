@@ -11,7 +11,8 @@ from nbdist.coordinator.lineup import tell
 from nbdist.errors import NbdistError
 from nbdist.wire.jobs import Comm, Question
 
-PATIENCE = 5.0
+PATIENCE = 15.0
+"""A rank's first completion loads Jedi, which takes seconds on a busy machine."""
 
 
 class Frontend:

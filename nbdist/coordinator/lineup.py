@@ -2,9 +2,10 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 
+from nbdist.coordinator.captures import Captures
 from nbdist.coordinator.roster import Machine
 from nbdist.wire.jobs import Listen, Ready, Seat, ToRank
 from nbdist.wire.machines import Start, Stop, ToRanks
@@ -22,6 +23,7 @@ class Process:
     gone: str = ""
     """Why there is no such process, and none is on its way."""
     names: frozenset[str] = frozenset()
+    captures: Captures = field(default_factory=Captures)
 
     @property
     def rank(self) -> int:

@@ -40,7 +40,7 @@ def status(fleet: Fleet) -> Status:
         _phase(fleet),
         tuple(_machines(fleet)),
         ranks,
-        tuple(_links(fleet)),
+        tuple(_links(fleet)) if fleet.forming.settled else (),
         choice.engine if choice else None,
         choice.why if choice else "",
         tuple(_notes(fleet)),

@@ -90,8 +90,8 @@ class Rank:
                 self._shell.forget_failure()
             self._shell.last_execution_result = None
             self._shell.execution_count = run.number or self._shell.execution_count
-        for line in self._reloader.refresh():
-            print(line, file=sys.stderr)
+            for line in self._reloader.refresh():
+                print(line, file=sys.stderr)
 
     def _outcome(self, run: j.Run, error: BaseException | None) -> j.Finished:
         ended = self._member.end()

@@ -79,7 +79,7 @@ def port_owner(port: int) -> str | None:
                 notebook = any("ipykernel" in word for word in process.cmdline())
                 name = "another notebook's kernel" if notebook else process.info["name"]
                 return f"{name} (process {process.pid})"
-        except psutil.Error:
+        except (psutil.Error, OSError):
             continue
     return None
 

@@ -17,6 +17,8 @@ from nbdist.worker.finding import Notebook
 QUIET_BEATS = 10
 """After this much silence the agent dials afresh. It keeps its ranks meanwhile."""
 
+_NEVER_MS = 3_600_000
+
 _read_aside: Decoder[Aside] = Decoder(Aside)
 _read_down: Decoder[Down] = Decoder(Down)
 
@@ -37,7 +39,7 @@ class Connection:
         socket.curve_publickey, socket.curve_secretkey = to.own_keys.public, to.own_keys.secret
         socket.curve_serverkey = to.key
         socket.maxmsgsize = MAX_FRAME
-        socket.reconnect_ivl = -1
+        socket.reconnect_ivl = _NEVER_MS  # with -1, ZMQ would discard a Goodbye not yet read
         monitor = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED)
         socket.connect(f"tcp://{to.address}:{to.port}")
         self._monitor = Pump(monitor, self._disconnected)

@@ -40,7 +40,7 @@ class Execution:
 
 
 class Notebook:
-    def __init__(self, cwd, host=None, env=None):
+    def __init__(self, cwd, host=None, env=None, load=True):
         argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         # Over files, which reach into a host's network namespace.
         ipc = {"transport": "ipc", "ip": f"/tmp/nbdist-test-{os.urandom(6).hex()}"} if host else {}
@@ -51,6 +51,7 @@ class Notebook:
         )
         self.client = self.manager.client()
         self.client.start_channels(hb=False)
+        self._loads = load
         self.comms, self.prompts = [], []
         self._executions, self._displays, self._replies = {}, {}, {}
         try:
@@ -109,7 +110,7 @@ class Notebook:
 
     def _load(self):
         self.client.wait_for_ready(120)
-        self.run("%load_ext nbdist")
+        self.run("%load_ext nbdist" if self._loads else "pass")
 
     def _replied(self):
         while self.client.shell_channel.msg_ready():

@@ -194,6 +194,23 @@ def test_a_ranks_widget_talks_to_the_front_end_both_ways(notebook):
     eventually(lambda: notebook.run("%dist_pull --rank 1 slider.value") == "55")
 
 
+def test_a_ranks_output_widget_gets_what_is_printed_inside_it(notebook):
+    text = notebook.run(
+        "%%rank 0\nimport ipywidgets; box = ipywidgets.Output()\n"
+        "with box: print('old'); box.clear_output(); print('in' + 'side')\nprint('out' + 'side')"
+    )
+    states = [content["data"].get("state", {}) for _, content in notebook.comms]
+    assert [state["outputs"] for state in states if state.get("outputs")][-1] == [
+        {"output_type": "stream", "name": "stdout", "text": "inside\n"}
+    ]
+    assert "outside" in text and "inside" not in text
+
+
+@pytest.mark.slow
+def test_dist_doctor_checks_the_fleet(notebook):
+    assert "torch" in notebook.run("%dist_doctor")
+
+
 def test_dist_mode_sends_plain_cells_to_the_ranks(notebook):
     notebook.run("side = 'notebook'\n%dist_mode -e")
     try:

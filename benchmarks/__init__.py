@@ -1,0 +1,1 @@
+"""nbdist beside its peers, in one run: python -m benchmarks"""

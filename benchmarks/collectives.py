@@ -1,0 +1,146 @@
+"""Collectives, DDP and transfers on loopback and over throttled links, against bare Gloo."""
+
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from benchmarks.figures import Figure, in_turns
+from benchmarks.fleets import Timer, bare_gloo, delay, fleet, timer
+from tests.lab import Network
+from tests.lab.host import Host
+
+PEER = "bare Gloo"
+KB, MB = 1 << 10, 1 << 20
+
+
+def _compare(
+    work: str, call: str, ours: Timer, theirs: Timer, turns: int, target: float | None = None
+) -> Figure:
+    return Figure(work, PEER, *in_turns(partial(ours, call), partial(theirs, call), turns), target)
+
+
+def _call(name: str, size: int, seconds_per_mb: float = 0.002, least: float = 0.0005) -> str:
+    """With as many repeats as take about 0.3 s."""
+    return (
+        f"collective({name!r}, {size}, {max(int(0.3 / (least + size / MB * seconds_per_mb)), 1)})"
+    )
+
+
+def _size(size: int) -> str:
+    return f"{size // MB} MB" if size >= MB else f"{size // KB} KB"
+
+
+def on_loopback(turns: int) -> Iterator[Figure]:
+    targets = {("gloo", KB): 2.0, ("gloo", 16 * MB): 1.1, ("zmq", KB): 1.25, ("zmq", 16 * MB): None}
+    with Network() as network:
+        hosts = [network.host("one")]
+        with bare_gloo(hosts, 2) as bare:
+            for engine in ("gloo", "zmq"):
+                with fleet(hosts, 2, engine) as cluster:
+                    compare = partial(_compare, ours=timer(cluster), theirs=bare, turns=turns)
+                    for size in (KB, 16 * MB):
+                        work = f"all_reduce on `{engine}`, {_size(size)}"
+                        yield compare(work, _call("all_reduce", size), target=targets[engine, size])
+                    target = 1.05 if engine == "gloo" else None
+                    yield compare(f"a DDP step on `{engine}`", "ddp_step(4)", target=target)
+
+
+def over_a_gigabit(turns: int) -> Iterator[Figure]:
+    with Network() as network:
+        hosts = [network.host("one"), network.host("two")]
+        hosts[1].throttle("1gbit")
+        with bare_gloo(hosts, 1) as bare, fleet(hosts, 1, "zmq") as cluster:
+            compare = partial(_compare, ours=timer(cluster), theirs=bare, turns=turns)
+            yield compare(
+                "all_reduce on `zmq`, 16 MB, 1 Gbit/s",
+                _call("all_reduce", 16 * MB, 0.005),
+                target=1.1,
+            )
+            yield compare("a DDP step on `zmq`, 1 Gbit/s", "ddp_step(3)", target=1.05)
+
+            data = np.random.default_rng(0).random(32 * MB)
+
+            def push() -> float:
+                start = time.perf_counter()
+                cluster.push({"data": data}, ranks=1)
+                return time.perf_counter() - start
+
+            def pull() -> float:
+                start = time.perf_counter()
+                back = cluster.pull("data", rank=1)
+                seconds = time.perf_counter() - start
+                assert (back == data).all()
+                return seconds
+
+            for name, ours, way in (("push", push, hosts), ("pull", pull, hosts[::-1])):
+                times = in_turns(ours, partial(_raw_socket, *way, data), min(turns, 3), warm=False)
+                yield Figure(f"{name} of 256 MiB, 1 Gbit/s", "a raw socket", *times, 1.1)
+
+
+def _raw_socket(source: Host, target: Host, data: np.ndarray) -> float:
+    with target.entered():
+        server = socket.create_server((target.address, 0))
+    with source.entered():
+        sender = socket.create_connection(server.getsockname())
+    with server, sender, server.accept()[0] as receiver:
+        start = time.perf_counter()
+        sending = threading.Thread(target=sender.sendall, args=(data.data.cast("B"),))
+        sending.start()
+        copy = np.empty_like(data)
+        rest = copy.data.cast("B")
+        while rest:
+            rest = rest[receiver.recv_into(rest) :]
+        seconds = time.perf_counter() - start
+        sending.join()
+    assert (copy == data).all()
+    return seconds
+
+
+def over_wifi(turns: int) -> Iterator[Figure]:
+    with Network() as network:
+        hosts = [network.host("one"), network.host("two")]
+        hosts[1].throttle("100mbit")
+        delay(hosts[1], 2.5)
+        with bare_gloo(hosts, 1) as bare:
+            for engine in ("gloo", "zmq"):
+                with fleet(hosts, 1, engine) as cluster:
+                    for size in (KB, MB):
+                        work = f"all_reduce on `{engine}`, {_size(size)}, 100 Mbit/s and 5 ms"
+                        call = _call("all_reduce", size, 0.08, 0.01)
+                        yield _compare(work, call, timer(cluster), bare, turns)
+
+
+def through_the_relay(turns: int) -> Iterator[Figure]:
+    with Network() as network:
+        notebook, *hosts = map(network.host, ("notebook", "one", "two"))
+        with bare_gloo(hosts, 1) as bare:
+            bare(_call("all_reduce", KB))  # connected, so the firewalls no longer stop it
+            for host in hosts:
+                host.refuse_inbound()
+            with fleet(hosts, 1, "zmq", notebook) as cluster:
+                assert not cluster.status().links[0].direct
+                for size in (KB, 16 * MB):
+                    work = f"all_reduce through the relay, {_size(size)}"
+                    yield _compare(
+                        work, _call("all_reduce", size, 0.01, 0.003), timer(cluster), bare, turns
+                    )
+
+
+def sweep(turns: int) -> Iterator[Figure]:
+    """For the plot. The work is named "engine ranks collective bytes"."""
+    with Network() as network:
+        hosts = [network.host("one")]
+        for ranks in (2, 4):
+            with bare_gloo(hosts, ranks) as bare:
+                for engine in ("gloo", "zmq"):
+                    with fleet(hosts, ranks, engine) as cluster:
+                        for name in ("all_reduce", "all_gather", "broadcast", "reduce_scatter"):
+                            for size in (KB, 64 * KB, 4 * MB, 256 * MB):
+                                call = _call(name, size, 0.008 * ranks, 0.002 * ranks)
+                                sides = partial(timer(cluster), call), partial(bare, call)
+                                times = in_turns(*sides, min(turns, 2), warm=size < 256 * MB)
+                                yield Figure(f"{engine} {ranks} {name} {size}", PEER, *times)

@@ -1,0 +1,74 @@
+"""What is timed on each rank. Both sides run this same file, and every result is checked.
+
+Under torchrun it is a program, which evaluates what the benchmark sends it.
+"""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Client
+
+import torch
+import torch.distributed as dist
+
+_models: list[torch.nn.Module] = []
+
+
+def _median_time(call: Callable[[], object], reset: Callable[[], object], repeats: int) -> float:
+    times = []
+    dist.barrier()
+    for _ in range(repeats):
+        reset()
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def collective(name: str, size: int, repeats: int) -> float:
+    """`size` is the bytes of the largest tensor in the call."""
+    rank, world = dist.get_rank(), dist.get_world_size()
+    whole, share = torch.empty(size // 4), torch.empty(size // 4 // world)
+    total = world * (world + 1) / 2
+    call, source, result, right = {
+        "all_reduce": (lambda: dist.all_reduce(whole), whole, whole, total),
+        "broadcast": (lambda: dist.broadcast(whole, 0), whole, whole, 1),
+        "all_gather": (lambda: dist.all_gather_into_tensor(whole, share), share, whole[-4:], world),
+        "reduce_scatter": (lambda: dist.reduce_scatter_tensor(share, whole), whole, share, total),
+    }[name]
+    # A root may return before its data has left, so a broadcast ends with a barrier on both sides.
+    timed = (lambda: (call(), dist.barrier())) if name == "broadcast" else call
+    seconds = _median_time(timed, lambda: source.fill_(rank + 1), repeats)
+    assert (result == right).all()
+    return seconds
+
+
+def ddp_step(repeats: int) -> float:
+    """A perceptron of 8.4 million parameters (34 MB, in several buckets), 256 rows a rank."""
+    if not _models:
+        torch.manual_seed(0)
+        layers = [m for _ in range(8) for m in (torch.nn.Linear(1024, 1024), torch.nn.ReLU())]
+        _models.append(torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers)))
+    model = _models[0]
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    rows = torch.randn(256, 1024, generator=torch.Generator().manual_seed(dist.get_rank()))
+
+    def step() -> None:
+        model(rows).square().mean().backward()
+        optimizer.step()
+
+    seconds = _median_time(step, optimizer.zero_grad, repeats)
+    mine = next(model.parameters()).grad.sum()
+    largest = mine.clone()
+    dist.all_reduce(largest, dist.ReduceOp.MAX)
+    assert mine == largest and mine != 0
+    return seconds
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    with Client(sys.argv[1]) as benchmark:
+        while expression := benchmark.recv():
+            benchmark.send(eval(expression))
+    dist.destroy_process_group()
