@@ -16,11 +16,11 @@ from tests.browser.jupyter import Notebook, Server, chromium  # noqa: E402
 PICTURE = ROOT / "docs" / "images" / "panel.png"
 START = "%load_ext nbdist\n%dist_init -n 3"
 CELL = """%%distributed --trace
-mine = torch.tensor([1.0, 2.0], device=device) + 10 * rank
-everyone = [torch.empty_like(mine) for _ in range(world_size)]
-dist.all_gather(everyone, mine)
-dist.all_reduce(mine)
-torch.stack(everyone) * rank"""
+outgoing = list((torch.arange(6, device=device) + 10 * rank).chunk(world_size))
+incoming = [torch.empty_like(part) for part in outgoing]
+dist.all_to_all(incoming, outgoing)
+dist.all_reduce(outgoing[0])
+torch.stack(incoming)"""
 
 
 def main() -> None:

@@ -140,7 +140,7 @@ def test_a_lesson_runs_unsolved_and_its_checks_tell_right_from_wrong(classroom, 
     notebook = read(lesson)
     for cell in notebook.cells:
         cell.source = cell.source.replace("%dist_init -n 4", f"%dist_init -n {ranks}")
-    run(WIPE)
+    run(WIPE, "%dist_timeline --clear")
     shown = run(*notebook.cells)
     for claim in CLAIMS[lesson[:2]]:
         assert claim in shown

@@ -139,7 +139,7 @@ def _signature(call: Call) -> str:
 
 def _place(calls: Sequence[Call]) -> str:
     places = dict.fromkeys(call.place for call in calls if call.place)
-    return "\n".join(f"line {place.line}: {place.source.strip()}" for place in list(places)[:4])
+    return "\n".join(f"cell {p.cell}, line {p.line}: {p.source}" for p in list(places)[:4])
 
 
 def _moved(calls: Sequence[Call]) -> str:

@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 QUICK = 0.25
 """For this many seconds a cell is drawn without a widget tree, which most cells never need."""
 
+PANE_RATE = 100
+"""How many panes are redrawn a second. Jupyter's server drops messages beyond 1,000 a second."""
+
 KEPT = 8
 """How many ended cells keep their widgets. A page that was reloaded mid-cell shows only those."""
 
@@ -37,7 +40,7 @@ class Panel:
         self._lock = threading.Lock()
         self._thread = threading.current_thread()
         self._born = time.monotonic()
-        self._next_copy = 0.0
+        self._next_copy = self._next_draw = 0.0
         self._drawn = False
         self._ended = False
         self._live: LiveView | None = None
@@ -60,6 +63,9 @@ class Panel:
         if not self._drawn or (age < QUICK and not self._live):
             self._slot.show(*_static(result, arranged))
             return
+        if len(arranged) > panes.FEW and age < self._next_draw:
+            return
+        self._next_draw = age + len(arranged) / PANE_RATE
         root = self._tree().draw(result, arranged)
         # The static copy beside the widget serves an autosave, or a front end without widgets.
         # Renewing it makes Jupyter build the view anew, so that happens ever more seldom.

@@ -38,7 +38,10 @@ class StatusView:
         self._slot = Slot()
 
     def update(self, status: Status) -> None:
-        self._slot.show(status_text(status), page(status_html(status), "status"))
+        # A terminal would print the whole fleet again for each rank that starts.
+        brief = not self._slot.redraws and status.phase in ("starting", "healing")
+        text = f"{_PHASES[status.phase]}..." if brief else status_text(status)
+        self._slot.show(text, page(status_html(status), "status"))
 
 
 def show_dashboard(read: Callable[[], Status]) -> None:

@@ -180,7 +180,7 @@ def _ruler(cells: Sequence[CellResult], total: float) -> str:
         words = f"<b>{cell.number}</b>" + f" ({duration(length)})" * (length / total > 0.15)
         marks.append(
             f'<small style="width:{length / total:.3%}" title="cell {cell.number},'
-            f' {duration(length)}\n{escape(cell.code[:300])}">{words * (length / total > 0.025)}'
+            f' {duration(length)}\n{escape(cell.code[:300])}">{words * (length / total > 0.04)}'
             "</small>"
         )
     return "".join(marks)

@@ -202,10 +202,12 @@ def _arrows(fig: Figure, tops: dict[int, int], left: int, right: int) -> str:
     ys = {rank: top + _CELL / 2 for rank, top in tops.items()}
     arrows = [arrow for arrow in fig.arrows if arrow.source in ys and arrow.target in ys]
     if not fig.hub:
-        return "".join(
+        drawn = "".join(
             _arrow(left, ys[a.source], right, ys[a.target], colour_class(a.source), a.arrived)
             for a in arrows
         )
+        shared_tips = len({arrow.target for arrow in arrows}) < len(arrows)
+        return f'<g class="nbd-converging">{drawn}</g>' if shared_tips else drawn
     x, y = (left + right) / 2, (min(ys.values()) + max(ys.values())) / 2
     half = max(17, len(fig.hub) * 4 + 5)
     parts = [

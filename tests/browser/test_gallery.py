@@ -40,3 +40,17 @@ def test_a_dashboard_is_read_only_while_it_is_in_sight(notebook):
     notebook.run("import time; time.sleep(3); before = len(reads)")
     notebook.page.clock.run_for(120_000)
     expect(notebook.run("len(reads) - before").locator(".jp-OutputArea-output")).to_have_text("0")
+
+
+def test_a_page_reloaded_during_a_cell_still_gets_its_result(notebook):
+    cell = notebook.run(
+        "from nbdist.views import panel\nfrom tests.views.records import *\n"
+        "panel.QUICK = 0\nslow = panel.Panel()\n"
+        "for text in ('', 'begun'):\n"
+        "    slow.update(cell(rank(0, printed(text), state='running'), done=False))"
+    )
+    expect(cell.locator(".nbd-live")).to_contain_text("begun")
+    notebook.save()
+    notebook.open()
+    notebook.run("slow.update(cell(rank(0, printed('the result'))))")
+    expect(cell.locator(".nbd-pane")).to_contain_text("the result")

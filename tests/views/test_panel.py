@@ -35,6 +35,17 @@ view = fleet.StatusView()
 view.update(status(2, phase="joining", invitation=INVITATION))
 view.update(status(2))
 """,
+    "wide": """
+from unittest import mock
+from nbdist.views.live import LiveView
+with mock.patch.object(panel, "time") as clock, mock.patch.object(LiveView, "draw") as draw:
+    draw.return_value, clock.monotonic.return_value = "id", 0
+    p = panel.Panel()
+    for tick in range(20):
+        clock.monotonic.return_value = tick / 20
+        p.update(cell(*(rank(r, printed(f"{r} {tick}")) for r in range(64)), done=False))
+print(draw.call_count)
+""",
     "trace": "panel.Panel().update(ring(2, 2))",
     "growth": f"""
 def held(cells):
@@ -83,6 +94,10 @@ def test_a_running_cell_is_a_widget_that_has_its_latest_output(notebook):
 
     (output,) = outputs(notebook, "unfinished")
     assert "latest" in html(output.data[WIDGET_MIME]["model_id"])
+
+
+def test_a_wide_fleet_is_redrawn_seldom_enough_for_the_server(notebook):
+    assert outputs(notebook, "wide")[-1].text == "2\n"
 
 
 def test_a_background_cells_output_stays_under_its_own_cell(notebook):

@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from nbdist.views.status import status_html, status_text
+from nbdist.views.status import StatusView, status_html, status_text
 from tests.views.records import INVITATION, TRAP, status
 
 
@@ -42,3 +42,10 @@ def test_words_from_a_worker_stay_text():
     )
     assert "<blink" not in status_html(trapped)
     assert "\x1b" not in status_text(trapped)
+
+
+def test_a_terminal_is_not_shown_every_step_of_the_start(capsys):
+    view = StatusView()
+    for picture in (status(1, phase="starting"), status(2, phase="starting"), status(2)):
+        view.update(picture)
+    assert capsys.readouterr().out == f"Starting...\n{status_text(status(2))}\n"
