@@ -12,11 +12,10 @@ from typing import Any
 
 from ipykernel.zmqshell import ZMQInteractiveShell
 
-import nbdist
 from nbdist.errors import NbdistError
 from nbdist.wire.jobs import Failure
 
-_OURS = str(Path(nbdist.__file__).parent)
+_OURS = str(Path(__file__).parents[1])
 _MAX_TEXT = 100_000
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
 

@@ -14,7 +14,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 class TestTwoWorkersOnGloo:
     @pytest.fixture(scope="class")
-    def lab(self):
+    @classmethod
+    def lab(cls):
         with Network() as network:
             laptop = network.host("laptop")
             pcs = [network.windows_host(f"WINBOX-{n}", torch="2.7.1") for n in (1, 2)]
@@ -22,7 +23,8 @@ class TestTwoWorkersOnGloo:
             yield laptop, pcs, [start_worker(pc, laptop, *folder) for pc in pcs]
 
     @pytest.fixture(scope="class")
-    def paired(self, lab):
+    @classmethod
+    def paired(cls, lab):
         """The main job, from a real notebook kernel."""
         laptop, _, _ = lab
         with Notebook(laptop.work, laptop) as notebook:
@@ -38,7 +40,8 @@ class TestTwoWorkersOnGloo:
             ]
 
     @pytest.fixture(scope="class")
-    def cluster(self, lab, paired):
+    @classmethod
+    def cluster(cls, lab, paired):
         with start_cluster(lab[0], workers=2, code=None) as cluster:
             yield cluster
 

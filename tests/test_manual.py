@@ -1,0 +1,68 @@
+"""The manual's links lead somewhere, and its examples run."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.fleet.notebook import Notebook
+from tests.lab import Network
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("worker/*.md")]
+
+
+def blocks(page, language):
+    found = re.findall(r"^( *)```(\w*)\n(.*?)^ *```", (ROOT / page).read_text("utf-8"), re.M | re.S)
+    return [re.sub(f"(?m)^{indent}", "", text) for indent, kind, text in found if kind == language]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+@pytest.mark.slow
+def test_the_readme_takes_two_machines_to_a_result():
+    init, total, mistake = blocks("README.md", "python")
+    (line,) = (text for text in blocks("README.md", "sh") if "nbdist.worker" in text)
+    with Network() as network:
+        laptop, pc = network.host("macbook"), network.host("WINBOX-1")
+        with Notebook(laptop.work, laptop, load=False) as notebook:
+            waiting = notebook.start(init)
+            line = line.strip().replace("192.168.1.20", laptop.address)
+            waiting.wait_for(re.escape(line))
+            worker = pc.python(*shlex.split(line)[1:])
+            worker.wait_for("Type the code")
+            worker.type(waiting.wait_for(r"\b\d{3} ?\d{3}\b")[0] + "\n")
+            assert waiting.finish().ok
+            assert "tensor([3.])" in notebook.run(total)
+            said = re.sub(r"cell \d+", "cell 7", notebook.fail(mistake))
+    assert all(line in said for line in blocks("README.md", "")[0].splitlines())
+
+
+@pytest.mark.slow
+def test_the_script_of_the_python_page_runs():
+    subprocess.run([sys.executable, "-c", *blocks("docs/python.md", "python")], check=True)
+
+
+@pytest.mark.slow
+def test_the_magics_work_in_a_terminal(tmp_path):
+    (init,) = blocks("docs/nbdistributed.md", "python")
+    cells = [init, "print('from', __rank__)", "%dist_status"]
+    script = "".join(f"get_ipython().run_cell({cell!r}).raise_error()\n" for cell in cells)
+    (tmp_path / "cells.py").write_text(script)
+    argv = [sys.executable, "-m", "IPython", "--ipython-dir", tmp_path, "cells.py"]
+    said = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+    assert said.count("from 0") == said.count("from 1") == 1 and "engine gloo" in said
