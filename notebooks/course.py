@@ -109,8 +109,12 @@ def differs(got, wanted, what="the result"):
     if got.shape != wanted.shape and not got.numel() == wanted.numel() == 1:
         return f"{what} has the shape {tuple(got.shape)}, and should have {tuple(wanted.shape)}"
     if not torch.allclose(got.double(), wanted.double(), rtol=1e-4, atol=1e-5):
-        return f"{what} is {got.tolist()}, and should be {wanted.tolist()}"
+        return f"{what} is {_short(got)}, and should be {_short(wanted)}"
     return None
+
+
+def _short(tensor):
+    return (tensor.double().round(decimals=5) if tensor.is_floating_point() else tensor).tolist()
 
 
 def exercise(hint, allowed=()):

@@ -100,11 +100,11 @@ def kernel(folder):
         run("%dist_shutdown")
 
 
-@pytest.fixture(scope="module", params=[4, 3], ids="{} ranks".format)
+@pytest.fixture(scope="module", params=["-n 4", "-n 3 --backend zmq"])
 def classroom(request, tmp_path_factory):
-    """The lessons' own four ranks, and an odd number for a fleet of real machines."""
+    """The lessons' own four ranks, and an odd number on the engine of a mixed fleet."""
     with kernel(tmp_path_factory.mktemp("lessons")) as run:
-        run("%load_ext nbdist", f"%dist_init -n {request.param}")
+        run("%load_ext nbdist", f"%dist_init {request.param}")
         yield run, request.param
 
 
@@ -136,10 +136,10 @@ def test_ops_runs_as_it_is(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("lesson", LESSONS)
 def test_a_lesson_runs_unsolved_and_its_checks_tell_right_from_wrong(classroom, lesson):
-    run, ranks = classroom
+    run, flags = classroom
     notebook = read(lesson)
     for cell in notebook.cells:
-        cell.source = cell.source.replace("%dist_init -n 4", f"%dist_init -n {ranks}")
+        cell.source = cell.source.replace("%dist_init -n 4", f"%dist_init {flags}")
     run(WIPE, "%dist_timeline --clear")
     shown = run(*notebook.cells)
     for claim in CLAIMS[lesson[:2]]:

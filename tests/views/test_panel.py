@@ -17,7 +17,7 @@ from nbdist.views import panel, status as fleet, timeline, progress
 from tests.views.records import *
 def running(text): return cell(rank(0, printed(text), state="running"), done=False)
 def ended(text): return cell(rank(0, printed(text)))
-print("torch" in sys.modules)
+"torch" in sys.modules
 """,
     "quick": "p = panel.Panel(); p.update(running('')); p.update(ended('quick'))",
     "unfinished": """
@@ -44,7 +44,7 @@ with mock.patch.object(panel, "time") as clock, mock.patch.object(LiveView, "dra
     for tick in range(20):
         clock.monotonic.return_value = tick / 20
         p.update(cell(*(rank(r, printed(f"{r} {tick}")) for r in range(64)), done=False))
-print(draw.call_count)
+draw.call_count
 """,
     "trace": "panel.Panel().update(ring(2, 2))",
     "growth": f"""
@@ -56,7 +56,7 @@ def held(cells):
     views = sum(type(o).__module__.startswith(("nbdist", "ipywidgets")) for o in gc.get_objects()
                 if isinstance(type(o).__module__, str))
     return len(comm.get_comm_manager().comms), views
-print(held({KEPT}) == held({KEPT}))
+held({KEPT}) == held({KEPT})
 """,
 }
 
@@ -72,12 +72,16 @@ def outputs(notebook, name):
     return next(cell.outputs for cell in notebook.cells if cell.id == name)
 
 
+def value(notebook, name):
+    return outputs(notebook, name)[-1].data["text/plain"]
+
+
 def widgets(notebook):
     return notebook.metadata.widgets["application/vnd.jupyter.widget-state+json"].state
 
 
 def test_the_views_do_not_import_torch(notebook):
-    assert outputs(notebook, "imports")[0].text == "False\n"
+    assert value(notebook, "imports") == "False"
 
 
 def test_one_output_carries_text_html_and_a_widget_whose_state_is_saved(notebook):
@@ -97,7 +101,7 @@ def test_a_running_cell_is_a_widget_that_has_its_latest_output(notebook):
 
 
 def test_a_wide_fleet_is_redrawn_seldom_enough_for_the_server(notebook):
-    assert outputs(notebook, "wide")[-1].text == "2\n"
+    assert value(notebook, "wide") == "2"
 
 
 def test_a_background_cells_output_stays_under_its_own_cell(notebook):
@@ -112,7 +116,7 @@ def test_a_saved_notebook_holds_no_code(notebook):
 
 
 def test_ended_cells_leave_no_comms_or_objects_behind(notebook):
-    assert outputs(notebook, "growth")[-1].text == "True\n"
+    assert value(notebook, "growth") == "True"
 
 
 def test_nbconvert_shows_the_results_without_widget_state(notebook):
