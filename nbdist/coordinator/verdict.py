@@ -1,7 +1,7 @@
 """Whether ranks that wait can ever be answered, decided from what each has issued. No clock."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nbdist.group.wording import name_place, name_ranks
@@ -188,7 +188,7 @@ def _explain(
         head = f"Deadlock: ranks wait for each other in a cycle, {' -> '.join(shown)}:"
     else:
         head = "Deadlock: a call waits for ranks that will never make theirs:"
-    text = "\n".join([head, *body, _advice((wait for wait, _ in waits.values()), bool(cycle))])
+    text = "\n".join([head, *body, _advice([wait for wait, _ in waits.values()], bool(cycle))])
     return Verdict(frozenset(waits), text, lines, blamed)
 
 
@@ -235,8 +235,11 @@ def _cycle(awaited: Mapping[int, Sequence[int]]) -> list[int]:
     return []
 
 
-def _advice(waits: Iterable[Wait], cycle: bool) -> str:
+def _advice(waits: Sequence[Wait], cycle: bool) -> str:
     kinds = {wait.kind for wait in waits}
+    groups = {wait.group: wait.members for wait in waits if wait.op != "new_group"}
+    if len(set(groups.values())) < len(groups):
+        return "Each new_group call makes a different group, even of the same ranks."
     if kinds == {"collective"}:
         return "Every rank of a group must make the same collective calls, in the same order."
     if "store" in kinds:

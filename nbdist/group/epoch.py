@@ -103,7 +103,8 @@ class Epoch:
             self.break_off(str(mismatch), operation.label)
         except Exception as error:
             what = operation.signature.op + name_place(operation.place)
-            self.break_off(f"{what} failed on {self.name_self()}: {error}")
+            why = str(error).partition("\n")[0] or repr(error)
+            self.break_off(f"{what} failed on {self.name_self()}: {why}")
         return False
 
     def finish(self, operation: Operation) -> None:

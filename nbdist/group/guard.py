@@ -30,13 +30,22 @@ class Guard(internals.PythonGroup):
         """`rank` is this process's rank in the fleet."""
         self._rank = team.members.index(rank)
         super().__init__(self._rank, len(team.members))
-        self.team = team
+        self._team, self._destroyed = team, False
         self._session = session
         self._plan = Planner(team.members, self._rank)
         self._coalescing: list[Work] | None = None
 
     def __repr__(self) -> str:
-        return f"<nbdist group of {name_ranks(self.team.members)}>"
+        return f"<nbdist group of {name_ranks(self._team.members)}>"
+
+    @property
+    def team(self) -> Team:
+        if self._destroyed:
+            raise ValueError(
+                "This group was destroyed, by destroy_process_group or by a change in the "
+                "fleet's size. Make it again on all of its ranks."
+            )
+        return self._team
 
     def allreduce(self, tensors: Tensor | Tensors, opts: Any = None) -> Work:
         tensor, by = _one(tensors), _reduce_op(opts)
@@ -159,8 +168,9 @@ class Guard(internals.PythonGroup):
 
     def shutdown(self) -> None:
         # The fleet's own group goes on, for the next init_process_group to join.
-        if self.team.name != WORLD:
-            self._session.destroy(self.team)
+        if self._team.name != WORLD and not self._destroyed:
+            self._destroyed = True
+            self._session.destroy(self._team)
 
     def abort(self) -> None:
         self._session.give_up("aborted it")

@@ -37,6 +37,9 @@ _PRIVATE_METHODS = (
     "_start_coalescing",
     "_end_coalescing",
 )
+HOLDS_WORK = torch.__version__ >= "2.7"
+"""Whether C++ keeps a Python Work alive. If it is collected, waiting for it never ends."""
+
 _NO_TIMEOUT = timedelta(days=7)
 """Gloo counts milliseconds in 32 bits, and has no value for never."""
 
@@ -120,11 +123,16 @@ def _op_name(kind: Any) -> str:
     return str(kind.name)
 
 
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass that takes over its operations, and has no memory of its own."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
-def after_backward(callback: Callable[[], object]) -> None:
+def after_backward(callback: Callable[[], None]) -> None:
     """Call back when the running backward pass ends, before DDP waits for its gradients."""
     if _C._current_autograd_node() is None:
         callback()  # It is ending now, and DDP will wait before another callback can run.
@@ -171,7 +179,7 @@ def _restart_ddp(model: Any, build_reducer: Callable[[Any], None]) -> None:
         del model.reducer, model.logger  # Their buckets are as large as the model.
     build_reducer(model)
     for hook, state in model._comm_hooks:
-        dist._register_comm_hook(model.reducer, state, hook)  # type: ignore[attr-defined]
+        dist._register_comm_hook(model.reducer, state, hook)
     if model.static_graph:
         model._static_graph_delay_allreduce_enqueued = False
         model.reducer._set_static_graph()
@@ -244,7 +252,16 @@ class Patches:
                 self._stale_models.discard(model)
             return pre_forward(model, *args, **kwargs)
 
+        def set_work(reducer: Any, work: Any, fixed_divisor: bool) -> None:
+            # Under join(), the reducer would ask for the result in a way that skips Python.
+            if not fixed_divisor:
+                work.wait()
+                work = _C._distributed_c10d._create_work_from_future(work.get_future())
+            plain_set_work(reducer, work, fixed_divisor)
+
+        plain_set_work = dist.Reducer._set_forward_pass_work_handle
         _skip_compiling(restart_if_stale)
+        self._set(dist.Reducer, "_set_forward_pass_work_handle", set_work)
         self._set(ddp, "_ddp_init_helper", build_and_remember)
         self._set(ddp, "_pre_forward", restart_if_stale)
 

@@ -66,10 +66,10 @@ class Recorder:
                 if self._open is None or (self._open.done and not self._open.failure):
                     self._open = oldest
         if self._trace and (stage := operation.stage):
-            operation.before = _look(stage.inputs)
+            operation.before, outputs = _look(stage.inputs), stage.outputs
 
             def look_again() -> None:
-                operation.after = _look(stage.outputs)
+                operation.after = _look(outputs)
 
             stage.on_unloaded = look_again
 

@@ -27,6 +27,8 @@ class Session:
         self.refusal = "The group has not been formed yet."
         """What calls say while there is no such epoch."""
         self.raised = deque[str](maxlen=16)
+        self.unclaimed: set[object] = set()
+        """Work that an older torch may hold in C++ alone, until it is waited for."""
         self._pump = pump
         self._pid = os.getpid()
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-_PLAIN = torch.Tensor, torch.nn.Parameter
+from nbdist.group import internals
 
 
 class _Memory(ctypes.c_ubyte * (1 << 46)):  # type: ignore[misc]
@@ -37,7 +37,8 @@ class Stage:
     slow = False
     """Whether copying waits for a CUDA stream, and so needs a thread of its own."""
     on_caller = False
-    """Whether only the caller's thread may copy. MPS fails if two threads use it at once."""
+    """Whether only the caller's thread may copy. MPS fails if two threads use it at once, and a
+    tensor subclass may run any code, such as a wait for another collective."""
     read = written = 0
     """Bytes that the call reads and writes."""
     on_unloaded: Callable[[], None] | None = None
@@ -55,7 +56,7 @@ class Stage:
         """Memory that stands for `tensor` while the call runs: its own, unless `copy`."""
         if (
             not copy
-            and type(tensor) in _PLAIN
+            and not internals.is_wrapper(tensor)
             and tensor.is_cpu
             and tensor.layout is torch.strided
             and tensor.is_contiguous()
@@ -73,7 +74,7 @@ class Stage:
                 # The copies come after all that the caller's stream has been given so far.
                 self.slow = True
                 self._ready[tensor.device] = torch.cuda.current_stream(tensor.device).record_event()
-            elif not tensor.is_cpu:
+            if internals.is_wrapper(tensor) or not (tensor.is_cpu or tensor.is_cuda):
                 self.on_caller = True
         sizes = [tensor.numel() for tensor in tensors]
         # torch keeps freed pinned memory, and hands it out again.
@@ -116,8 +117,9 @@ class Stage:
                 streams.enter_context(torch.cuda.stream(_side_stream(device)))
                 _side_stream(device).wait_event(event)
             for target, source in pairs:
-                # This returns when the copy is complete, so any stream may use it next.
-                target.copy_(source)
+                target.copy_(source, non_blocking=bool(self._ready))
+            for device in self._ready:
+                _side_stream(device).synchronize()  # Any stream may use the tensors next.
 
 
 def _check(tensor: torch.Tensor, write: bool) -> None:

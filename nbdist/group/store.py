@@ -15,6 +15,8 @@ Request = Callable[[Verb, tuple[str, ...], tuple[bytes, ...], float | None], byt
 
 @internals.uncompiled_methods
 class LinkStore(dist.Store):
+    timeout: timedelta
+
     def __init__(self, request: Request) -> None:
         super().__init__()
         self._request = request

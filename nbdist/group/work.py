@@ -29,8 +29,11 @@ class Work(dist.Work):
         self._session, self._operation, self._result = session, operation, result
         self._unloads = stage if stage and stage.on_caller else None
         self._future: torch.futures.Future[Any] | None = None
+        if not internals.HOLDS_WORK and operation.kind == "collective":
+            session.unclaimed.add(self)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        self._session.unclaimed.discard(self)
         self._session.wait(self._operation, timeout.total_seconds() if timeout else None)
         self._settle()
         return True
@@ -67,6 +70,7 @@ class Work(dist.Work):
         if self._future is not None:
             return self._future
         session, operation, result = self._session, self._operation, self._result
+        session.unclaimed.discard(self)
         if self._unloads:
             self.wait()  # No other thread may bring the result to its device.
 

@@ -15,7 +15,7 @@ from nbdist.coordinator.verdict import judge
 from nbdist.group.choice import choose
 from nbdist.wire import group as wire
 
-PATIENCE = 120
+PATIENCE = 60
 ROOT = Path(__file__).parents[2]
 
 # torch is imported once, by the server that the ranks are forked from.
@@ -121,7 +121,7 @@ class Bench:
         self._round += 1
         linked = self._ask(wire.Connect(self._round, cards, self.machines), wire.Linked)
         self.routes = [message.routes for message in linked]
-        devices = ["cpu"] * self.size
+        devices = [f"cuda:{n}" if self.asked == "nccl" else "cpu" for n in range(self.size)]
         self.choice = choose(self.asked, self.builds, self.machines, devices, self.routes)
         self.form()
 
@@ -217,6 +217,13 @@ class Bench:
     def until_waiting(self, *numbers):
         self.until(lambda: all(self.waiting.get(number) for number in numbers))
 
+    def until_ready(self, *numbers):
+        """Until these ranks' cells have called say("ready")."""
+        keys = [(self.ranks[number], "ready") for number in numbers]
+        self.until(lambda: all(key in self._heard for key in keys))
+        for key in keys:
+            del self._heard[key]
+
     def until(self, condition, seconds=None):
         deadline = time.monotonic() + (seconds or PATIENCE)
         while not condition():
@@ -243,7 +250,7 @@ class Bench:
         number = self.ranks.index(rank)
         if what == "gone":
             assert number not in self._running and (rank, "card") in self._heard, "A rank died."
-        elif what == "card":
+        elif what in ("card", "ready"):
             self._heard[rank, what] = rest
         elif what == "ended":
             value, error, ended = rest

@@ -64,7 +64,7 @@ def serve(read, write, listen="127.0.0.1"):
     for task in speak, hear:
         threading.Thread(target=task, daemon=True).start()
     say("card", member.card, probe())
-    names = {"torch": torch, "dist": dist, "time": time, "member": member}
+    names = {"torch": torch, "dist": dist, "time": time, "member": member, "say": say}
     while cell := cells.get():
         number, epoch, trace, source = cell
         value = error = None

@@ -62,7 +62,7 @@ class Mesh:
             self.close()
             raise
         self._connected_as = self.card
-        self.descriptor = socket.getsockopt(zmq.FD)
+        self.descriptor = socket.fileno()
         self.due: float | None = None
         """When `tick` must next be called, by time.perf_counter()."""
         self._peers: dict[int, _Peer] = {}
@@ -130,7 +130,7 @@ class Mesh:
 
     def send(self, rank: int, *parts: Bytes) -> None:
         self._peers[rank].link.send(*parts)
-        if self.due is None:
+        if self.due is None or self.due == self._hang_up_at:
             self.due = time.perf_counter() + _TICK
 
     def receive(self) -> bool:
@@ -158,7 +158,7 @@ class Mesh:
         if self._hang_up_at is not None and now >= self._hang_up_at:
             self._hang_up_at = None
             for link in links:
-                if link.direct:
+                if link.dialled:  # Or else keep trying, in case a firewall is opened.
                     silent = [path for path in link.paths - link.answered if path.address]
                     link.paths.difference_update(silent)
                     self._hang_up(silent)

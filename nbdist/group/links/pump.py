@@ -13,8 +13,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Container
 from concurrent.futures import Future
-from functools import partial
 from contextlib import suppress
+from functools import partial
 from typing import Protocol, TypeVar
 
 from nbdist.group.links.mesh import Mesh
