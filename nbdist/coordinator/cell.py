@@ -74,11 +74,11 @@ class Cell:
                     for result in self.updates():
                         if on_update is not None:
                             on_update(result)
-                        if not interrupted:
-                            self._answer_prompts(result, on_input, on_update)
+                        self._answer_prompts(result, on_input, on_update)
                     break
                 except KeyboardInterrupt:
                     interrupted = True
+                    self._answered = {rank.rank: rank.prompt for rank in self.result.ranks}
                     self.interrupt()
         if interrupted:
             raise KeyboardInterrupt

@@ -35,6 +35,8 @@ Ranks = int | str | Iterable[int] | None
 OnStatus = Callable[[Status], None]
 StrPath = str | os.PathLike[str]
 
+BARRIER = "__import__('torch').distributed.barrier()"
+
 HISTORY_CELLS = 1000
 HISTORY_CALLS = 100_000
 
@@ -169,7 +171,7 @@ class Cluster:
 
     def sync(self) -> None:
         """Return when every rank has finished its earlier cells and passed a barrier."""
-        self.run("__import__('torch').distributed.barrier()", number=0)
+        self.run(BARRIER, number=0)
 
     def push(
         self,

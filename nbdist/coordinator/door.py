@@ -1,6 +1,7 @@
 """The two ports by which agents come in, and a resumable link for each agent that has."""
 
 import asyncio
+import os
 import secrets
 import socket
 import time
@@ -9,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import zmq
+from msgspec.structs import replace
 
 from nbdist.coordinator.fleet import Fleet
 from nbdist.coordinator.reception import Reception
@@ -17,7 +19,7 @@ from nbdist.errors import FleetError, ProtocolError
 from nbdist.system.network import listen, port_owner
 from nbdist.wire.keys import KeyPair, Keyring
 from nbdist.wire.link import Frames, Link, aside, read_aside
-from nbdist.wire.machines import PORTS, Aside, Down, Goodbye, Hello, Ping, Pong, Up, Welcome
+from nbdist.wire.machines import PORTS, Aside, Down, Goodbye, Hello, Ping, Pong, Start, Up, Welcome
 from nbdist.wire.message import MAX_FRAME, PROTOCOL, Bytes, Decoder, encode, one_line
 from nbdist.wire.pump import Pump
 
@@ -149,6 +151,9 @@ class Door:
             link = Link()
 
             def send(message: Down, blob: Bytes) -> None:
+                if self._local and isinstance(message, Start):
+                    variables = ((os.fsencode(k), os.fsencode(v)) for k, v in os.environ.items())
+                    message = replace(message, environment=tuple(variables))
                 link.send(encode(message), blob)
 
             machine = Machine(hello, key, "", self._local, send)

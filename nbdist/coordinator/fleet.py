@@ -58,6 +58,8 @@ class Fleet:
     def configure(self, settings: Settings, done: Done) -> None:
         """Nothing that runs is touched until all the workers wanted are here."""
         self.request, self.notes = Request(settings, done), []
+        if settings.backend == "gloo":
+            self.forming.forget_failed_proofs()
         self._seat_if_complete()
 
     def reset(self, done: Done) -> None:
@@ -83,7 +85,7 @@ class Fleet:
         timeout: float | None = None,
     ) -> Job:
         job = self.schedule.submit(run, self.targets(ranks, each_machine), publish)
-        if run.task is None:
+        if run.number:  # not a task, nor %sync's barrier, which show no notes
             job.notes, self._untold = self._untold, []
         if timeout is not None:
             self._later(timeout, partial(self.stopping.time_out, job.run.job, timeout))
@@ -149,6 +151,7 @@ class Fleet:
     def beat(self) -> None:
         for machine in self.roster:
             machine.quiet += 1
+            machine.age += 1
         self.stopping.beat(self.settings.grace)
         self.schedule.waits.beat()
         for job in self.schedule.jobs.values():
@@ -164,6 +167,7 @@ class Fleet:
         was_silent, machine.quiet = machine.silent, 0
         if was_silent:
             self.schedule.waits.reconsider()
+            self.schedule.dispatch(p for p in self.lineup if p.machine is machine)
 
     def handle(self, machine: Machine, message: m.Up, blob: Bytes) -> None:
         if isinstance(message, m.Usage):
@@ -290,7 +294,8 @@ class Fleet:
             if old in self.roster and not old.silent:
                 continue
             spares = (new for new in self.roster if new not in seated and not new.silent)
-            new = next((new for new in spares if new.is_restart_of(old)), None)
+            alive = old in self.roster  # for all we know; then only a later run can displace it
+            new = next((new for new in spares if new.is_restart_of(old, alive)), None)
             if new is None:
                 continue
             for machine in (old, new):

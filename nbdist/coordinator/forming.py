@@ -59,6 +59,10 @@ class Forming:
         self._stop_canaries()
         self._changed()
 
+    def forget_failed_proofs(self) -> None:
+        """The user asks for Gloo by name, and may have mended what stopped it."""
+        self._proofs = {key: failure for key, failure in self._proofs.items() if failure is None}
+
     def heal(self, reason: str) -> None:
         """Start a new epoch on the same ranks. It waits for none of them."""
         if self.state == "formed":

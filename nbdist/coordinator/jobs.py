@@ -33,6 +33,7 @@ class Part:
     calls: tuple[Call, ...] = ()
     calls_dropped: int = 0
     used_group: bool = False
+    signalled: bool = False
     stuck: bool = False
     """It was interrupted a while ago, and has not stopped."""
     silent_beats: int = 0

@@ -21,6 +21,8 @@ class Machine:
     name: str = ""
     quiet: int = 0
     """Beats since it was last heard."""
+    age: int = 0
+    """Beats since it joined."""
     usage: Usage | None = None
     round_trip: float | None = None
     _clocks: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=30))
@@ -42,8 +44,11 @@ class Machine:
             self.round_trip = now - pong.sent
             self._clocks.append((self.round_trip, pong.time - (now + pong.sent) / 2))
 
-    def is_restart_of(self, other: "Machine") -> bool:
+    def is_restart_of(self, other: "Machine", alive: bool) -> bool:
+        """The same worker, by its key and offer. Two that were heard side by side are two."""
         mine, theirs = self.hello, other.hello
+        if alive and self.age > other.quiet:
+            return False
         return (self.key, mine.name, mine.devices) == (other.key, theirs.name, theirs.devices)
 
 

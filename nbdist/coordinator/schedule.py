@@ -82,6 +82,8 @@ class Schedule:
             desk = self.desk(process)
             if desk.current is not None or not desk.queue or process.ready is None:
                 continue
+            if process.machine.silent:
+                continue  # or a cell that is given up meanwhile would run when the machine returns
             part = desk.queue[0]
             if part.job.run.task is None and not self._forming.settled:
                 continue
@@ -158,7 +160,7 @@ class Schedule:
             if part.pipe is not None and all(p.started for p in part.job.parts.values()):
                 self.publish(part.job)
         elif isinstance(message, j.Prompt):
-            part.prompt = message
+            part.prompt, part.stuck = message, False
             self.changed(part.job)  # not at once: what it printed before asking is on its way
         elif part.pipe is not None and isinstance(message, j.Taken):
             part.pipe.credit(message.size)
@@ -167,7 +169,7 @@ class Schedule:
 
     def _output(self, desk: Desk, message: j.Printed | j.Displayed) -> None:
         part = desk.current
-        if part is None or part.ended or part.job.run.task is not None:
+        if part is None or part.ended or not part.job.run.number:
             desk.stray.add(message)
             return
         part.outputs.add(message)
@@ -230,7 +232,7 @@ class Schedule:
         part.state, part.sent = "running", self._now()
         if job.epoch is None and not aside and self._forming.settled:
             job.epoch = self._forming.epoch
-        if job.run.task is None and desk.stray:
+        if job.run.number and desk.stray:
             desk.stray.label = part.outputs.label
             part.outputs, desk.stray = desk.stray, Outputs("between-cells")
         self.changed(job)

@@ -30,7 +30,7 @@ class Stopping:
             holder = self._schedule.desk(process).current
             if process.machine.silent:
                 self.give_up(part, f"{process.machine.name} does not answer, so it was given up.")
-            elif restart_stuck and holder and holder.stuck and job.run.task is None:
+            elif restart_stuck and holder and holder.stuck and job.run.number:
                 self._restart(process)
             elif part.sent is None:
                 self._schedule.end(part, "interrupted", "before it started")
@@ -68,18 +68,19 @@ class Stopping:
         """Go on without a rank's answer. The rank is kept, and told to stop."""
         job = part.job
         job.explained = True
-        if part.sent is not None:
+        if part.sent is not None and not part.signalled:
             self._signal(part)
         if job.epoch is not None:
             self._schedule.heal(f"{part.process} was given up.")
         self._schedule.end(part, "lost", detail)
 
     def _signal(self, part: Part) -> None:
+        part.signalled, part.prompt = True, None
         tell([part.process], Interrupt(part.job.run.job))
 
         def call_it_stuck() -> None:
             process = part.process
-            if not self._schedule.runs(part):
+            if part.prompt is not None or not self._schedule.runs(part):
                 return
             if process.machine.quiet > 1:  # it may not have heard yet
                 self._later(STUCK, call_it_stuck)

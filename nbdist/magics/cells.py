@@ -11,6 +11,7 @@ from typing import Any
 from IPython.core.error import StdinNotImplementedError
 from IPython.core.magic import cell_magic, line_magic, magics_class
 
+from nbdist.coordinator.cluster import BARRIER
 from nbdist.coordinator.records import CellError, CellResult, RankResult
 from nbdist.coordinator.stopping import STUCK
 from nbdist.magics.hints import with_push_hints
@@ -54,8 +55,15 @@ class CellMagics(NotebookMagics):
     @takes()
     def sync(self, flags: Namespace) -> None:
         """Wait until every rank has finished its cells and passed a barrier."""
-        cluster = self.notebook.cluster
-        cluster.sync()
+        cluster, started, said = self.notebook.cluster, time.monotonic(), set[int]()
+
+        def say_who_is_late(result: CellResult) -> None:
+            for rank in result.ranks if time.monotonic() > started + 1 else ():
+                if rank.state in ("queued", "silent") and rank.rank not in said:
+                    said.add(rank.rank)
+                    print(f"Waiting for rank {rank.rank} ({rank.machine}), which is {rank.state}.")
+
+        cluster.run(BARRIER, number=0, on_update=say_who_is_late)
         print(f"All {cluster.world_size} ranks are in step." if cluster.world_size > 1 else "Done.")
 
     @line_magic

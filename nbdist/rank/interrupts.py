@@ -27,7 +27,7 @@ class Interrupts:
         self.in_ipython = False
         self._cell_of = cell_of
         self._task: asyncio.Future[Any] | None = None
-        self._raised = self._put_off = 0.0
+        self._raised = self._put_off = self._callback_until = 0.0
         self._usual_unraisable, sys.unraisablehook = sys.unraisablehook, self._unraisable
 
     def arm(self, job: int) -> None:
@@ -39,6 +39,9 @@ class Interrupts:
         """From any thread."""
         if job == self.job:
             threading.Thread(target=self._insist, args=(job,), daemon=True).start()
+        elif self.job is None:  # a callback, such as a widget's, may be keeping the job out
+            self._callback_until = time.monotonic() + _ECHO
+            _signal_main_thread()
 
     @contextmanager
     def awaiting(self, task: "asyncio.Future[Any]") -> Iterator[None]:
@@ -62,14 +65,17 @@ class Interrupts:
 
     def _landed(self, _: int, frame: FrameType | None) -> None:
         now, task = time.monotonic(), self._task
+        files = (outer.f_code.co_filename for outer, _ in traceback.walk_stack(frame))
+        in_cells_code = any(self._cell_of(file) is not None for file in files)
+        if self.job is None and in_cells_code and now < self._callback_until:
+            raise InterruptedError("Interrupted")  # a KeyboardInterrupt would end the event loop
         if self.job is None or now - self._raised < _ECHO:
             return
         if task is not None and asyncio.current_task(task.get_loop()) is not task:
             self._raised = now
             task.get_loop().call_soon_threadsafe(task.cancel)  # raising would end the event loop
             return
-        files = (outer.f_code.co_filename for outer, _ in traceback.walk_stack(frame))
-        if self.in_ipython and all(self._cell_of(file) is None for file in files):
+        if self.in_ipython and not in_cells_code:
             self._put_off = self._put_off or now
             if now - self._put_off < _HOOKS:
                 return

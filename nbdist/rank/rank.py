@@ -31,6 +31,7 @@ class Rank:
     def __init__(self, start: Start, channel: Channel, shell: RankShell) -> None:
         self.interrupts = Interrupts(shell.cell_of)
         self._channel, self._shell = channel, shell
+        self._streams = {"stdout": sys.stdout, "stderr": sys.stderr}
         self._workdir = Path.cwd()
         self._device, self._device_name, self._warning = take_device(start.device)
         self._build = probe()
@@ -67,15 +68,18 @@ class Rank:
                     await execute()
                     result = shell.last_execution_result
                     error = result and (result.error_before_exec or result.error_in_exec)
+                    if error is None and not _POST_MORTEM.match(run.code):
+                        error = shell.shown_error
             finally:
                 self.interrupts.job = None
         except BaseException as raised:
             self.interrupts.job = None
             error = raised
         self._pipes.pop(run.job, None)
+        self._mend_streams()
         finished = self._outcome(run, error)
         shell.print_drawn()
-        shell.in_cell = False
+        shell.in_cell, shell.shown_error = False, None
         self._channel.mark_end_of_output()
         self._channel.send(finished)
 
@@ -92,6 +96,17 @@ class Rank:
             self._shell.execution_count = run.number or self._shell.execution_count
             for line in self._reloader.refresh():
                 print(line, file=sys.stderr)
+
+    def _mend_streams(self) -> None:
+        """ipykernel never ends a request if a cell has left it a stream that cannot be flushed."""
+        for name, original in self._streams.items():
+            stream = getattr(sys, name)
+            try:
+                if stream is not original:
+                    stream.flush()
+            except Exception:
+                setattr(sys, name, original)
+                print(f"sys.{name} was left closed, and is back as it was.", file=original)
 
     def _outcome(self, run: j.Run, error: BaseException | None) -> j.Finished:
         ended = self._member.end()

@@ -3,9 +3,10 @@
 import asyncio
 import gc
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -16,18 +17,38 @@ from nbdist.errors import NbdistError
 from nbdist.wire.jobs import Failure
 
 _OURS = str(Path(__file__).parents[1])
+_MAIN = threading.main_thread()
 _MAX_TEXT = 100_000
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
 
 INTERRUPTS = (KeyboardInterrupt, asyncio.CancelledError)
 
 
+class _Forgetful(dict[int, Any]):
+    def __setitem__(self, key: int, value: Any) -> None:
+        pass
+
+    def __missing__(self, key: int) -> list[Any]:
+        return []
+
+
 class RankShell(ZMQInteractiveShell):
     explain: Callable[[BaseException], str | None] = staticmethod(lambda error: None)
     """The group's own words for an exception, if it is the group's."""
     in_cell = False
+    shown_error: BaseException | None = None
+    """The last error that IPython caught. Under %run or %%capture, the cell's result lacks it."""
     _drawn: tuple[str, ...] = ()
     _failed: BaseException | None = None
+
+    def init_history(self) -> None:
+        """IPython 9 would keep all that is ever printed or shown, for its %notebook magic."""
+        super().init_history()  # type: ignore[no-untyped-call]
+        for name in ("outputs", "exceptions"):
+            setattr(self.history_manager, name, _Forgetful())
+
+    def _tee(self, channel: str) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext()
 
     def cell_of(self, filename: str) -> int | None:
         label = self.compile.format_code_name(filename)
@@ -36,8 +57,12 @@ class RankShell(ZMQInteractiveShell):
     def showtraceback(self, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:
         error = exc_tuple[1] if exc_tuple else sys.exc_info()[1]
         if error is not None:
-            if self.in_cell and self.explain(error) is not None:
-                return
+            # An Output widget's `with` block catches errors on purpose.
+            caller = sys._getframe(1).f_code.co_name
+            if self.in_cell and threading.current_thread() is _MAIN and caller != "__exit__":
+                self.shown_error = error
+                if self.explain(error) is not None:
+                    return
             self._trim(error.__traceback__, to_cells=isinstance(error, INTERRUPTS))
         super().showtraceback(exc_tuple, *args, **kwargs)
 

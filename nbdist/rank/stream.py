@@ -26,6 +26,9 @@ class Stream(OutStream):
         """The pipe that the agent drains, for a subprocess to write to."""
         return 1 if self.name == "stdout" else 2
 
+    def close(self) -> None:
+        """It lasts as long as the rank."""
+
     def write(self, string: str) -> int:
         if not isinstance(string, str):
             raise TypeError(f"write() argument must be str, not {type(string).__name__}")

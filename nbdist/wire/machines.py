@@ -76,6 +76,8 @@ class Start(Message, frozen=True):
     siblings: int
     """How many ranks share the machine."""
     listen: Listen
+    environment: tuple[tuple[bytes, bytes], ...] = ()
+    """On the notebook's own machine, its variables as they are now. Otherwise the agent's."""
 
 
 class Stop(Message, frozen=True):

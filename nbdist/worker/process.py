@@ -100,6 +100,8 @@ class RankProcess:
                 kernel.execute(message)
             case j.Interrupt() if run and run.job == message.job:
                 self._interrupt_due = True
+                if not self._started:
+                    self._tell(message)
                 self._interrupt()
             case j.Input() if kernel:
                 if run and run.job == message.job:
@@ -213,7 +215,8 @@ class RankProcess:
 
 
 def _environment(orders: RankOrders) -> dict[str, str]:
-    env = {name: value for name, value in os.environ.items() if not name.startswith("JPY_")}
+    given = {os.fsdecode(name): os.fsdecode(value) for name, value in orders.start.environment}
+    env = {name: value for name, value in (given or os.environ).items() if name[:4] != "JPY_"}
     env.pop("NBDIST_CODE", None)
     env.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # the numbers that nvidia-smi shows
     if orders.start.siblings > 1:

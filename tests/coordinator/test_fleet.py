@@ -236,6 +236,38 @@ def test_a_named_engine_is_never_replaced():
     assert "it hung" in str(world.outcomes[0]) and not world.told(g.Form)
 
 
+def test_a_twin_that_was_there_all_along_does_not_take_a_silent_workers_seat(world):
+    seated, twin = world.fleet.lineup[1].machine, world.join("b")
+    world.beats(2, heard=[0, 1])
+    for _ in range(9):
+        world.beats(1, heard=[0])
+        world.fleet.heard(twin)
+    assert seated.silent and world.fleet.lineup[1].machine is seated
+
+
+def test_a_cell_given_up_on_a_silent_worker_does_not_run_when_it_returns(world):
+    world.beats(5, heard=[0])
+    world.fleet.stopping.interrupt(world.submit([1]))
+    kept = world.submit([1])
+    world.beats(1, heard=[0, 1])
+    assert [run.job for run in world.told(j.Run, "b")] == [kept.run.job]
+
+
+def test_a_timeout_signals_once_and_leaves_the_clean_up_alone(world):
+    job = world.fleet.submit(j.Run(0, 0, "code", 1), [0], False, print, timeout=5)
+    world.advance(60)
+    assert job.done and len(world.told(j.Interrupt)) == 1 and not world.told(m.Stop)
+
+
+def test_sync_neither_restarts_a_stuck_rank_nor_swallows_news(world):
+    world.fleet.stopping.interrupt(world.submit([0]))
+    world.advance(2)
+    dead = world.fleet.lineup[1]
+    world.fleet.handle(dead.machine, m.Exited(dead.id, "exited", ""), b"")
+    world.fleet.stopping.interrupt(world.fleet.submit(j.Run(0, 0, "sync"), None, False, print))
+    assert not world.told(m.Stop, "a") and "new, empty" in world.submit().notes[0]
+
+
 def test_a_worker_that_was_rebooted_takes_its_own_seat_and_a_stranger_does_not(world):
     world.beats(5, heard=[0])
     world.join("c")

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import psutil
 import pytest
 
 from nbdist import CellError, TransferError, UsageError
@@ -103,6 +104,22 @@ def test_an_output_over_the_limit_is_named_and_the_cell_goes_on(cluster):
 def test_text_that_is_not_valid_unicode_does_no_harm(cluster):
     result = cluster.run("print('a\\ud800b'); raise ValueError('c\\udcffd')", check=False)
     assert re.fullmatch("a.+b\n", result[0].stdout) and result[0].failure.name == "ValueError"
+
+
+def test_a_stream_left_closed_is_put_back(cluster):
+    result = cluster.run("import os, sys\nwith open(os.devnull, 'w') as sys.stdout: pass")
+    assert "left closed" in result[0].stdout
+    assert cluster.run("sys.stdout.close(); print('back')")[0].stdout == "back\n"
+
+
+@pytest.mark.slow
+def test_a_rank_does_not_keep_what_it_prints_or_shows(cluster):
+    code = "for _ in range(40): print('x' * (1 << 20)); display('y' * (1 << 19), clear=True)"
+    rank, sizes = psutil.Process(cluster.status().ranks[0].pid), []
+    for _ in range(4):
+        cluster.run(code, ranks=0)
+        sizes.append(rank.memory_info().rss)
+    assert sizes[-1] - sizes[0] < 40 << 20
 
 
 def test_await_magics_shell_commands_and_help_work(cluster, tmp_path):

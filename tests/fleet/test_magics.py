@@ -159,6 +159,18 @@ def test_a_prompt_is_labelled_with_its_rank(notebook):
     assert "EOFError" in notebook.fail("%%rank 1\ninput()", allow_stdin=False)
 
 
+def test_a_prompt_that_follows_an_interrupt_is_shown(notebook):
+    execution = notebook.start(
+        "%%rank 0\nimport time\ntry: print('in', 0); time.sleep(3600)\n"
+        "except KeyboardInterrupt: saved = input('Save? ')"
+    )
+    execution.wait_for("in 0")
+    notebook.manager.interrupt_kernel()
+    assert notebook.prompt()["prompt"] == "[rank 0] Save? "
+    notebook.client.input("yes")
+    assert not execution.finish().ok and notebook.run("%dist_pull --rank 0 saved") == "'yes'"
+
+
 def test_debug_after_a_failed_cell_opens_on_the_rank_that_failed(notebook):
     notebook.fail("%%distributed\ndef f(x): return 1 / x\nf(1 - rank)")
     execution = notebook.start("%debug", allow_stdin=True)
@@ -251,7 +263,8 @@ def test_init_again_keeps_the_ranks_and_reset_empties_them(notebook):
     notebook.run("%%distributed\nkept = 1")
     assert "Kept ranks 0, 1" in notebook.run("%dist_init -n 2")
     assert notebook.run("%dist_pull kept") == "[1, 1]"
-    notebook.run("%dist_reset")
+    notebook.run("%env SET_LATER=yes\n%dist_reset")
+    assert notebook.run("%dist_pull --rank 0 __import__('os').environ['SET_LATER']") == "'yes'"
     assert "NameError" in notebook.fail("%dist_pull kept")
     assert "3.0" in notebook.run(SUM)
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.fleet import cases
 from tests.fleet.cases import failure_of
-from tests.fleet.waiting import assert_group_works, until
+from tests.fleet.waiting import assert_group_works, eventually, until
 
 
 def test_collectives_and_ddp_match_one_process(either):
@@ -221,6 +221,27 @@ def test_a_subgroup_works_after_the_group_is_rebuilt(either):
     failure_of(either, "if rank == 0: dist.barrier(pair)")
     result = either.run("t = torch.tensor([rank + 1.]); dist.all_reduce(t, group=pair); t.item()")
     assert result[1].text == "3.0"
+
+
+@pytest.mark.parametrize("script", ["dist.all_reduce(torch.ones(1 + rank))", "1 / rank"])
+def test_an_error_that_ipython_catches_for_run_still_fails_the_cell(cluster, script, tmp_path):
+    (tmp_path / "script.py").write_text(script)
+    error = failure_of(cluster, f"%run -i {tmp_path / 'script.py'}")
+    assert "disagree" in str(error) or "ZeroDivisionError" in str(error)
+
+
+def test_an_interrupt_ends_a_callback_that_keeps_the_cell_from_starting(cluster, tmp_path):
+    busy = tmp_path / "busy"
+    cluster.run(
+        f"import asyncio, time\ndef hog(): open({str(busy)!r}, 'w').close(); time.sleep(3600)\n"
+        "asyncio.get_running_loop().call_later(0.2, hog);",
+        ranks=0,
+    )
+    eventually(busy.exists)
+    cell = cluster.submit("time.sleep(3600)", ranks=0)
+    cell.interrupt()
+    assert until(cell, lambda result: result.done)[0].state == "interrupted"
+    assert_group_works(cluster)
 
 
 def test_a_timeout_interrupts_the_cell_and_says_so(cluster):
