@@ -33,7 +33,13 @@ def execute(source, number, names):
 
 def serve(read, write, listen="127.0.0.1"):
     torch.set_num_threads(1)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    running = False
+
+    def interrupted(*_):
+        if running:
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, interrupted)
     outbox, cells = queue.SimpleQueue(), queue.SimpleQueue()
 
     def say(*words):
@@ -69,11 +75,14 @@ def serve(read, write, listen="127.0.0.1"):
         number, epoch, trace, source = cell
         value = error = None
         try:
+            running = True
             member.begin(number, epoch, trace)
             if dist.is_initialized():
                 names.update(rank=dist.get_rank(), world_size=dist.get_world_size())
             value = execute(source, number, names)
+            running = False
         except BaseException as raised:
+            running = False
             text = member.explain(raised)
             kind = "GroupError" if text else type(raised).__name__
             error = kind, text or str(raised), traceback.format_exc()

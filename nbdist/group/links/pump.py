@@ -6,6 +6,7 @@ a few milliseconds, which spares a small collective two hand-offs between thread
 
 import _signal  # type: ignore[import-not-found]  # signal's wrappers cost 10 µs a call.
 import math
+import queue
 import selectors
 import socket
 import threading
@@ -44,11 +45,11 @@ class Pump:
         self._bell, self._ringer = socket.socketpair()
         self._bell.setblocking(False)
         self._ringer.setblocking(False)
-        self._anything, self._bell_only = selectors.DefaultSelector(), selectors.DefaultSelector()
-        self._anything.register(mesh.descriptor, selectors.EVENT_READ, False)
-        self._anything.register(self._bell, selectors.EVENT_READ, True)
-        self._bell_only.register(self._bell, selectors.EVENT_READ, True)
-        self._asleep = self._driven = self._closed = False
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(mesh.descriptor, selectors.EVENT_READ, False)
+        self._selector.register(self._bell, selectors.EVENT_READ, True)
+        self._end_nap = queue.SimpleQueue[None]()
+        self._asleep = self._driving = self._driven = self._closed = False
         self._thread = threading.Thread(target=self._run, name="nbdist-links", daemon=True)
         self._thread.start()
 
@@ -85,8 +86,10 @@ class Pump:
         try:
             if self._turn.acquire(timeout=_NAP):
                 try:
+                    self._driving = True
                     self._drive(awaited)
                 finally:
+                    self._driving = False
                     self._turn.release()
             if self._asleep or not awaited.done:
                 self._driven = awaited.done
@@ -112,8 +115,8 @@ class Pump:
                 if left < least:
                     least, deadline = left, time.perf_counter() + patience
                 if not self._step():
-                    self._sleep(self._anything, 0.05)
-            for resource in self._anything, self._bell_only, self._bell, self._ringer, self._mesh:
+                    self._sleep(0.05)
+            for resource in self._selector, self._bell, self._ringer, self._mesh:
                 resource.close()
 
     def _drive(self, awaited: Awaited) -> None:
@@ -122,7 +125,7 @@ class Pump:
             not awaited.done and not self._closed and (left := deadline - time.perf_counter()) > 0
         ):
             if not self._step() and not awaited.done:
-                self._sleep(self._anything, left)
+                self._sleep(left)
 
     def _run(self) -> None:
         while not self._closed:
@@ -130,8 +133,11 @@ class Pump:
                 # While callers take the turns, watching the socket would only wake this thread
                 # to compete with them.
                 self._driven = False
-                if not self._bell_only.select(_NAP) and self._driven:
-                    continue
+                try:
+                    self._end_nap.get(timeout=_NAP)
+                except queue.Empty:
+                    if self._driven:
+                        continue
             with self._turn:
                 self._silence()
                 while self._step() and not self._closed:
@@ -139,7 +145,7 @@ class Pump:
                 due = self._mesh.due
                 self._asleep = not self._driven
             if self._asleep and not self._posted and not self._closed:
-                self._anything.select(None if due is None else due - time.perf_counter())
+                self._selector.select(None if due is None else due - time.perf_counter())
             self._asleep = False
 
     def _step(self) -> bool:
@@ -156,12 +162,15 @@ class Pump:
             self._failed(error)
             return True
 
-    def _sleep(self, selector: selectors.BaseSelector, seconds: float) -> None:
-        for key, _ in selector.select(seconds):
+    def _sleep(self, seconds: float) -> None:
+        for key, _ in self._selector.select(seconds):
             if key.data:
                 self._silence()
 
     def _ring(self) -> None:
+        napping = not (self._asleep or self._driving)
+        if (napping or self._closed) and self._end_nap.empty():
+            self._end_nap.put(None)
         with suppress(OSError):  # Full, so it rings already; or closed.
             self._ringer.send(b"\0")
 
