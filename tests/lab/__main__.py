@@ -18,8 +18,9 @@ def install_from_debian(wanted):
     packages = [
         package
         for tool in wanted
-        for name, package in tools.DEBIAN_PACKAGES.get(tool, {}).items()
+        for name, providers in tools.DEBIAN_PACKAGES.get(tool, {}).items()
         if not tools.program(name)
+        for package in providers.split()
     ]
     if packages and tools.program("apt-get") and os.geteuid() == 0:
         print("Installing", *packages, flush=True)

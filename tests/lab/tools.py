@@ -18,7 +18,7 @@ WINE = Path("/usr/lib/wine/wine64")
 DEBIAN_PACKAGES = {
     "namespaces": {"ip": "iproute2", "nft": "nftables", "nsenter": "util-linux"},
     "windows": {str(WINE): "wine64", "wine": "wine"},
-    "browser": {"chromium": "chromium"},
+    "browser": {"chromium": "chromium fonts-dejavu-core"},
 }
 CONDA_PACKAGES = ("etcd", "actionlint")
 TOOLS = (*DEBIAN_PACKAGES, *CONDA_PACKAGES)
