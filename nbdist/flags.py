@@ -24,7 +24,8 @@ class Parser(argparse.ArgumentParser):
             flag = word.partition("=")[0]
             if re.match(r"--[a-z]", flag, re.IGNORECASE) and flag not in known:
                 self._unknown(flag, known)
-        found, rest = self.parse_known_intermixed_args(spelled)
+        parse = self.parse_known_intermixed_args if spelled else self.parse_known_args  # quicker
+        found, rest = parse(spelled)
         for word in rest:
             if word.startswith("-"):
                 self._unknown(word, known)

@@ -38,7 +38,7 @@ class Captures:
     def catch(self, message: Printed | Displayed) -> Comm:
         """The update that shows this output in the widget that is capturing."""
         widget = self._open[-1]
-        outputs = self._outputs[widget] = self._outputs.pop(widget, None) or Outputs("widget")
+        outputs = self._outputs[widget] = self._outputs.pop(widget, Outputs("widget"))
         if len(self._outputs) > MAX_WIDGETS:
             self._outputs.pop(next(iter(self._outputs))).close()
         outputs.add(message)

@@ -145,7 +145,7 @@ def checkup(cluster: "Cluster | None") -> Checkup:
     ways: list[Way] = []
     closed: list[Finding] = []
     if len(tour.names) > 1:
-        ways, closed = _try_ways(tour, status, cluster._fleet.settings.listen)
+        ways, closed = _try_ways(tour, status, cluster._fleet.seats.settings.listen)
     advice = "See whether it is awake and its worker runs, and run  nbdist doctor  there."
     for name, why in tour.lost.items():
         fault = Finding("machine", "fault", f"{name} could not be examined: {why}.", advice)

@@ -2,11 +2,8 @@
 
 import atexit
 import os
-import sys
-import time
-from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any, overload
@@ -14,31 +11,23 @@ from typing import Any, overload
 from nbdist.coordinator import transfers
 from nbdist.coordinator.cell import Cell, OnInput, OnUpdate
 from nbdist.coordinator.checkup import Checkup, checkup
-from nbdist.coordinator.fleet import Done
-from nbdist.coordinator.latest import Latest
-from nbdist.coordinator.lineup import tell
+from nbdist.coordinator.history import History
 from nbdist.coordinator.records import CellResult, Status
 from nbdist.coordinator.service import Service
 from nbdist.coordinator.settings import settle
-from nbdist.coordinator.status import status
 from nbdist.coordinator.task import task
 from nbdist.coordinator.transfers import Progress, Transferred
-from nbdist.errors import FleetError, NbdistError, UsageError
+from nbdist.coordinator.watching import Inviter, OnStatus, follow, read_status, take_measurements
+from nbdist.errors import UsageError
 from nbdist.flags import read_numbers
-from nbdist.wire.group import Measure
 from nbdist.wire.jobs import Run
-from nbdist.wire.machines import Sample
 from nbdist.wire.message import CHUNK, MAX_MESSAGE
 
 Ranks = int | str | Iterable[int] | None
 """A rank, several, a SPEC such as "0,2-3", or None for all."""
-OnStatus = Callable[[Status], None]
 StrPath = str | os.PathLike[str]
 
 BARRIER = "__import__('torch').distributed.barrier()"
-
-HISTORY_CELLS = 1000
-HISTORY_CALLS = 100_000
 
 
 class Cluster:
@@ -55,8 +44,7 @@ class Cluster:
         self._service = Service()
         self._fleet = self._service.fleet
         self._numbers = count(1)
-        self._history: deque[CellResult] = deque()
-        self._history_calls = 0
+        self._history = History()
         self._owner = os.getpid()
         atexit.register(self.shutdown)
         try:
@@ -109,13 +97,15 @@ class Cluster:
             code,
             check,
         )
-        start = lambda done: self._service.configure(settings, done)  # noqa: E731
-        return self._follow(start, on_status or _Inviter(), settings.wait)
+        start = partial(self._service.configure, settings)
+        return follow(self._service, start, on_status or Inviter(), settings.wait)
 
     def reset(self, *, on_status: OnStatus | None = None) -> Status:
         """Fresh rank processes on the same machines."""
-        return self._follow(
-            lambda done: self._service.call(lambda: self._fleet.reset(done)), on_status
+        return follow(
+            self._service,
+            lambda done: self._service.call(lambda: self._fleet.seats.reset(done)),
+            on_status,
         )
 
     def shutdown(self) -> None:
@@ -126,11 +116,9 @@ class Cluster:
 
     def status(self, *, measure: bool = False) -> Status:
         """With `measure`, first sample the machines' use and time the links, for up to a second."""
-        if self._service.closed:
-            return Status("closed", (), ())
-        if measure:
-            self._measure()
-        return self._service.call(lambda: status(self._fleet))
+        if measure and not self._service.closed:
+            take_measurements(self._service)
+        return read_status(self._service)
 
     def submit(
         self,
@@ -243,14 +231,7 @@ class Cluster:
 
     def timeline(self, *, clear: bool = False) -> tuple[CellResult, ...]:
         """The last cells, with their calls and without their output. `clear` forgets them."""
-
-        def read() -> tuple[CellResult, ...]:
-            cells = tuple(self._history)
-            if clear:
-                self._history.clear()
-                self._history_calls = 0
-            return cells
-
+        read = partial(self._history.read, clear)
         return read() if self._service.closed else self._service.call(read)
 
     def _start(
@@ -273,109 +254,13 @@ class Cluster:
 
         def publish(result: CellResult) -> None:
             if result.done and run.number:
-                self._remember(result)
+                self._history.add(result)
             cell._pictures.publish(result)
 
         def submit() -> None:
             cell._job = self._fleet.submit(run, chosen, each_machine, publish, timeout)
 
         self._service.call(submit)
-
-    def _remember(self, result: CellResult) -> None:
-        ranks = tuple(replace(rank, outputs=()) for rank in result.ranks)
-        self._history.append(replace(result, ranks=ranks, code=result.code[:2000]))
-        self._history_calls += _calls(result)
-        while len(self._history) > HISTORY_CELLS or (
-            self._history_calls > HISTORY_CALLS and len(self._history) > 1
-        ):
-            self._history_calls -= _calls(self._history.popleft())
-
-    def _follow(
-        self, start: Callable[[Done], None], on_status: OnStatus | None, wait: float | None = None
-    ) -> Status:
-        fleet, service = self._fleet, self._service
-        bell: Latest[object] = Latest()
-        outcome: list[NbdistError | None] = []
-
-        def done(error: NbdistError | None) -> None:
-            outcome.append(error)
-            bell.publish(object())
-
-        deadline = time.monotonic() + (float("inf") if wait is None else wait)
-        shown = rung = None
-        fleet.changed = lambda: bell.publish(object())
-        try:
-            start(done)
-            while not outcome:
-                rung = bell.newer(rung, 0.25)
-                now = self.status()
-                if now.phase == "closed":
-                    raise UsageError("The fleet was shut down. Start a new one.")
-                if on_status is not None and rung is not None and not outcome and now != shown:
-                    on_status(shown := now)
-                    time.sleep(0.02)  # joins come in bursts
-                if now.invitation is not None and time.monotonic() > deadline:
-                    raise FleetError(_too_few(now, wait))
-            if outcome[0] is not None:
-                raise outcome[0]
-        finally:
-            fleet.changed = lambda: None
-            service.post(service.withdraw)
-            final = self.status()
-            if on_status is not None and (shown is not None or outcome == [None]):
-                on_status(final)
-        return final
-
-    def _measure(self) -> None:
-        fleet = self._fleet
-
-        def ask() -> Callable[[], bool]:
-            machines = [machine for machine in fleet.roster if not machine.silent]
-            usages, routes = {m: m.usage for m in machines}, dict(fleet.forming.routes)
-            for machine in machines:
-                machine.tell(Sample())
-            asked = [p for p in fleet.lineup if p.machine in usages and p.rank in routes]
-            tell(asked, Measure())
-            return lambda: (
-                all(m.usage is not old for m, old in usages.items())
-                and all(
-                    fleet.forming.routes.get(p.rank) is not routes[p.rank] or not routes[p.rank]
-                    for p in asked
-                )
-            )
-
-        answered, deadline = self._service.call(ask), time.monotonic() + 1
-        while time.monotonic() < deadline and not self._service.call(answered):
-            time.sleep(0.02)
-
-
-class _Inviter:
-    """Tells a script's user, once, what to run on the workers."""
-
-    def __init__(self) -> None:
-        self._said: set[str] = set()
-
-    def __call__(self, status: Status) -> None:
-        invitation = status.invitation
-        if invitation is None:
-            return
-        line = f"On each worker, run  {invitation.command}  and give the code {invitation.code}."
-        for text in (line, *status.notes):
-            if text not in self._said:
-                self._said.add(text)
-                print(text, file=sys.stderr, flush=True)
-
-
-def _too_few(now: Status, wait: float | None) -> str:
-    assert now.invitation is not None
-    here = [m.name for m in now.machines if not m.local and m.state == "here"]
-    who = f" ({', '.join(here)})" if here else ""
-    lines = [
-        f"{len(here)} of {now.invitation.wanted} workers joined{who} within --wait {wait:g} s.",
-        *now.notes,
-        f"Run  {now.invitation.command}  on each, or check the way there with  nbdist doctor.",
-    ]
-    return "\n".join(lines)
 
 
 def _read_ranks(ranks: Ranks) -> list[int] | None:
@@ -387,10 +272,6 @@ def _read_ranks(ranks: Ranks) -> list[int] | None:
     if not chosen:
         raise UsageError("The list of ranks is empty. Name at least one, or give None for all.")
     return chosen
-
-
-def _calls(result: CellResult) -> int:
-    return sum(len(rank.calls) for rank in result.ranks)
 
 
 def _quiet(done: int, total: int) -> None:

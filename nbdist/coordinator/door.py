@@ -52,7 +52,7 @@ class Door:
         trusts: Callable[[bytes], bool],
     ) -> None:
         self.address = address
-        self.reception = Reception(keys.public, keyring, fleet.note, self._farewell)
+        self.reception = Reception(keys.public, keyring, fleet.seats.note, self._farewell)
         self._fleet, self._trusts, self._local = fleet, trusts, keyring is None
         self._by_agent: dict[bytes, _Session] = {}
         self._by_route: dict[bytes, _Session] = {}
@@ -166,7 +166,7 @@ class Door:
         session.link.send_aside(encode(Ping(time.time())))
         self._fleet.heard(session.machine)
         if new:
-            self._fleet.joined(session.machine)
+            self._fleet.seats.joined(session.machine)
 
     def _farewell(self, agent: bytes) -> None:
         if agent in self._by_agent:
@@ -182,7 +182,7 @@ class Door:
         self._by_route.pop(session.route, None)
         session.link.close()
         session.machine.send = lambda message, blob: None
-        self._fleet.left(session.machine, why)
+        self._fleet.seats.left(session.machine, why)
 
 
 def _cannot_listen(port: int, first: int, error: Exception) -> FleetError:

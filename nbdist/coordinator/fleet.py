@@ -1,80 +1,36 @@
 """The coordinator's decisions, joined up: events in, messages out, no sockets and no threads."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
-from nbdist.coordinator.forming import Forming
 from nbdist.coordinator.jobs import Job, Later
-from nbdist.coordinator.lineup import Lineup, Process, tell
+from nbdist.coordinator.lineup import Process, tell
 from nbdist.coordinator.records import CellResult
-from nbdist.coordinator.roster import Machine, Roster
-from nbdist.coordinator.schedule import REBUILT, Schedule
-from nbdist.coordinator.settings import Settings
+from nbdist.coordinator.roster import Machine
+from nbdist.coordinator.schedule import REBUILT
+from nbdist.coordinator.seats import Seats
 from nbdist.coordinator.stopping import Stopping
-from nbdist.errors import FleetError, NbdistError, UsageError
+from nbdist.errors import FleetError, UsageError
 from nbdist.flags import spell_ranks
-from nbdist.system.devices import Devices
 from nbdist.wire import group as g
 from nbdist.wire import jobs as j
 from nbdist.wire import machines as m
-from nbdist.wire.message import Bytes, one_line
-
-Done = Callable[[NbdistError | None], None]
-
-_MAX_NEWS = 50
-
-
-@dataclass
-class Request:
-    """A start, a resize or a reset that someone is waiting for."""
-
-    settings: Settings
-    done: Done
-    seated: bool = False
+from nbdist.wire.message import Bytes
 
 
 class Fleet:
     def __init__(self, now: Callable[[], float], later: Later) -> None:
-        self.roster, self.lineup = Roster(), Lineup()
-        self.forming = Forming(self.lineup, self._progress)
-        self.schedule = Schedule(self.lineup, self.forming, now, later)
-        self.stopping = Stopping(self.schedule, self.forming, later, self._restart_stuck)
-        self.settings = Settings(Devices(()))
-        self.request: Request | None = None
-        self.notes: list[str] = []
-        """What happened since the last request, for the status."""
-        self.changed: Callable[[], None] = lambda: None
+        self.seats = seats = Seats(now, later)
+        self.roster, self.lineup = seats.roster, seats.lineup
+        self.forming, self.schedule = seats.forming, seats.schedule
+        self.stopping = Stopping(self.schedule, self.forming, later, seats.restart_stuck)
         self.on_comm: Callable[[int, j.Comm], None] | None = None
         self._later = later
-        self._untold: list[str] = []
         self._questions: dict[int, Callable[[bytes], None]] = {}
         self._question_ids = count()
-        self._spares: set[Machine] = set()
 
     # What the caller asks.
-
-    def configure(self, settings: Settings, done: Done) -> None:
-        """Nothing that runs is touched until all the workers wanted are here."""
-        self.request, self.notes = Request(settings, done), []
-        if settings.backend == "gloo":
-            self.forming.forget_failed_proofs()
-        self._seat_if_complete()
-
-    def reset(self, done: Done) -> None:
-        for process in self.lineup:
-            if process.machine not in self.roster:
-                raise FleetError(process.gone)
-        self.request, self.notes, self._untold = Request(self.settings, done, seated=True), [], []
-        for process in list(self.lineup):
-            self.schedule.lose(process, f"Rank {process.rank} was restarted by %dist_reset.")
-            self.lineup.replace(process, process.machine)
-        self._form("The ranks were reset.")
-
-    def withdraw(self) -> None:
-        self.request = None
-        self._tell_spares()
 
     def submit(
         self,
@@ -86,7 +42,7 @@ class Fleet:
     ) -> Job:
         job = self.schedule.submit(run, self.targets(ranks, each_machine), publish)
         if run.number:  # not a task, nor %sync's barrier, which show no notes
-            job.notes, self._untold = self._untold, []
+            job.notes = self.seats.take_news()
         if timeout is not None:
             self._later(timeout, partial(self.stopping.time_out, job.run.job, timeout))
         self.schedule.dispatch(part.process for part in job.parts.values())
@@ -118,50 +74,19 @@ class Fleet:
         for job in list(self.schedule.jobs.values()):
             for part in job.parts.values():
                 self.schedule.end(part, "lost", reason)
-        self._answer(FleetError(reason))
+        self.seats.answer(FleetError(reason))
 
-    # What happens to machines.
-
-    def joined(self, machine: Machine) -> None:
-        self.roster.add(machine)
-        self._take_vacant_seats()
-        self._seat_if_complete()
-        self._tell_spares()
-
-    def left(self, machine: Machine, why: str) -> None:
-        if machine not in self.roster:
-            return
-        self.roster.remove(machine)
-        self._spares.discard(machine)
-        news = f"{machine.name} left: {why}."
-        self.note(news)
-        there = [process for process in self.lineup if process.machine is machine]
-        again = "Run %dist_init again." if machine.local else _WITHOUT_IT
-        for process in there:
-            process.gone = f"{news} {again}"
-        if there:
-            self._halt(there[0].gone)
-        told = [self.schedule.lose(process, process.gone) for process in there]
-        if there and not any(told):
-            self._untold.append(news)
-        if machine.local:
-            self._answer(FleetError(news))
-        self._take_vacant_seats()
+    # What the clock and the machines say.
 
     def beat(self) -> None:
         for machine in self.roster:
             machine.quiet += 1
             machine.age += 1
-        self.stopping.beat(self.settings.grace)
+        self.stopping.beat(self.seats.settings.grace)
         self.schedule.waits.beat()
         for job in self.schedule.jobs.values():
             self.schedule.changed(job)
-        if self.request is not None and self.request.seated:
-            for machine in self.lineup.machines:
-                if machine.silent and machine.quiet * m.BEAT > self.settings.grace:
-                    self._answer(FleetError(f"{machine.name} fell silent while its ranks started."))
-        self._take_vacant_seats()
-        self._seat_if_complete()
+        self.seats.beat()
 
     def heard(self, machine: Machine) -> None:
         was_silent, machine.quiet = machine.silent, 0
@@ -172,21 +97,14 @@ class Fleet:
     def handle(self, machine: Machine, message: m.Up, blob: Bytes) -> None:
         if isinstance(message, m.Usage):
             machine.usage = message
-            self.changed()
+            self.seats.changed()
         elif isinstance(message, g.CanaryReady | g.CanaryResult):
             self.forming.canary(machine, message)
         elif process := self.lineup.find(machine, message.process):
             if isinstance(message, m.Exited):
-                self._exited(process, message)
+                self.seats.exited(process, message)
             else:
                 self._from_rank(process, message.message, blob)
-
-    def note(self, text: str) -> None:
-        if text not in self.notes:
-            self.notes = [*self.notes[-_MAX_NEWS:], text]
-            self.changed()
-
-    # What the ranks say.
 
     def _from_rank(self, process: Process, message: j.FromRank, blob: Bytes) -> None:
         schedule = self.schedule
@@ -206,7 +124,7 @@ class Fleet:
                 schedule.dispatch([process])
             case g.Linked():
                 self.forming.linked(process, message)
-                self.changed()
+                self.seats.changed()
             case g.Formed():
                 self.forming.formed(process, message)
             case g.Broken():
@@ -221,147 +139,3 @@ class Fleet:
                 self._questions.pop(message.id)(message.content)
             case _:
                 schedule.heard(process, message, blob)
-
-    def _exited(self, process: Process, exit_: m.Exited) -> None:
-        what = f"{_capital(process)} {one_line(exit_.how, 200)}"
-        said = f"\nIts last stderr:\n{exit_.stderr}" if exit_.stderr else ""
-        if process.ready is not None:
-            self._replace(process, f"{what}.", j.Failure("RankDied", f"{what}.{said}", ()))
-            return
-        process.gone = f"{what} while starting. Mend the cause, then run %dist_reset.{said}"
-        self._halt(process.gone)
-        self.schedule.lose(process, process.gone)
-        self._answer(FleetError(process.gone))
-
-    def _restart_stuck(self, process: Process) -> None:
-        self._replace(process, f"{_capital(process)} was stuck, and was restarted.", None)
-
-    def _replace(self, process: Process, what: str, failure: j.Failure | None) -> None:
-        news = (
-            f"Rank {process.rank} is replaced by a new, empty one. The others keep their variables."
-        )
-        self.note(f"{what} {news}")
-        for job in self.schedule.jobs.values():
-            if job.run.task is None:
-                job.note(news)
-        self.lineup.replace(process, process.machine)
-        self._form(what)
-        if not self.schedule.lose(process, what, failure):
-            self._untold.append(f"{failure.message if failure else what}\n{news}")
-            del self._untold[:-_MAX_NEWS]
-
-    # Seats.
-
-    def _seat_if_complete(self) -> None:
-        request = self.request
-        self.changed()
-        if request is None or request.seated:
-            return
-        settings, local = request.settings, self.roster.local
-        if settings.local.each and local is None:
-            return
-        offers = [(local, settings.local.each)] if local and settings.local.each else []
-        workers = self.roster.workers(settings.workers, self.lineup.machines)
-        if len(workers) < settings.workers:
-            if not self.lineup:
-                self.lineup.arrange(offers, settings.listen)  # torch loads while we wait
-            return
-
-        request.seated = True
-        before, old, first = list(self.lineup), self.settings, self.forming.epoch == 0
-        offers += [(worker, worker.hello.devices) for worker in workers]
-        for process in self.lineup.arrange(offers, settings.listen):
-            self.schedule.lose(process, f"Rank {process.rank} was stopped by %dist_init.")
-        self.settings = settings
-        self._tell_spares()
-        if not first:
-            self._untold = [news for news in self._untold if "empty" in news]
-            self.note(_changes(before, self.lineup))
-        same = (old.backend, old.check, old.listen) == (
-            settings.backend,
-            settings.check,
-            settings.listen,
-        )
-        if same and before == list(self.lineup) and self.forming.state != "halted":
-            self._progress()
-        else:
-            self._form("The fleet was changed by %dist_init.")
-
-    def _take_vacant_seats(self) -> None:
-        """A worker that was started again takes the seat of its own earlier self."""
-        seated = self.lineup.machines
-        for old in seated:
-            if old in self.roster and not old.silent:
-                continue
-            spares = (new for new in self.roster if new not in seated and not new.silent)
-            alive = old in self.roster  # for all we know; then only a later run can displace it
-            new = next((new for new in spares if new.is_restart_of(old, alive)), None)
-            if new is None:
-                continue
-            for machine in (old, new):
-                self.roster.remove(machine)
-            self.roster.add(new)
-            self._spares.discard(new)
-            there = [process for process in self.lineup if process.machine is old]
-            ranks = spell_ranks(process.rank for process in there)
-            news = f"{new.name} was started again, and is back with {ranks} empty."
-            for process in there:
-                self.lineup.replace(process, new)
-            self._form(news)
-            for process in there:
-                self.schedule.lose(process, news)
-            self.note(news)
-            self._untold.append(news)
-            seated = self.lineup.machines
-
-    def _tell_spares(self) -> None:
-        if self.request is not None and not self.request.seated:
-            return
-        seated = set(self.lineup.machines)
-        spares = {machine for machine in self.roster if machine not in seated}
-        for machine in spares - self._spares:
-            machine.tell(m.Notice(_SPARE))
-        self._spares = spares
-
-    def _form(self, reason: str) -> None:
-        gone = next((process.gone for process in self.lineup if process.gone), None)
-        self.schedule.waits.clear()
-        if gone is None:
-            self.forming.start(self.settings, reason)
-        else:
-            self.forming.halt(gone)
-
-    def _halt(self, reason: str) -> None:
-        self.schedule.waits.clear()
-        self.forming.halt(reason)
-
-    def _progress(self) -> None:
-        self.changed()
-        if self.forming.settled:
-            self.schedule.dispatch(process for process in self.lineup if not process.gone)
-            if self.request is not None and self.request.seated:
-                self._answer(FleetError(self.forming.trouble) if self.forming.trouble else None)
-
-    def _answer(self, error: NbdistError | None) -> None:
-        request, self.request = self.request, None
-        if request is not None:
-            request.done(error)
-
-
-_WITHOUT_IT = "Start the worker again, or run %dist_init with other flags to go on without it."
-_SPARE = "The notebook has all the workers that it asked for. This one waits its turn."
-
-
-def _capital(process: Process) -> str:
-    return f"R{str(process)[1:]}"
-
-
-def _changes(before: Sequence[Process], after: Sequence[Process]) -> str:
-    old = set(before)
-    kinds = {
-        "Kept {}, variables and all.": [p.rank for p in after if p in old],
-        "Restarted {}, empty.": [p.rank for p in after if p not in old and p.rank < len(before)],
-        "Added {}.": list(range(len(before), len(after))),
-        "Stopped {}.": list(range(len(after), len(before))),
-    }
-    return " ".join(text.format(spell_ranks(ranks)) for text, ranks in kinds.items() if ranks)

@@ -1,21 +1,21 @@
 """The coordinator's thread: it owns the fleet, the doors and this machine's agent."""
 
-import asyncio
 import subprocess
 import threading
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
 import psutil
 
 from nbdist.coordinator.door import Door
-from nbdist.coordinator.fleet import Done, Fleet
+from nbdist.coordinator.fleet import Fleet
 from nbdist.coordinator.latest import Latest
 from nbdist.coordinator.reception import Code
+from nbdist.coordinator.seats import Done
 from nbdist.coordinator.settings import Settings
 from nbdist.errors import FleetError, NbdistError, UsageError
 from nbdist.system import APART
@@ -23,7 +23,7 @@ from nbdist.system.network import LOOPBACK, machine_name
 from nbdist.system.python import python_module
 from nbdist.wire.keys import KeyPair, Keyring
 from nbdist.wire.machines import BEAT, LocalAgent
-from nbdist.wire.pump import new_loop
+from nbdist.wire.pump import close_loop, new_loop
 
 T = TypeVar("T")
 
@@ -75,7 +75,7 @@ class Service:
 
     def withdraw(self) -> None:
         """Nobody waits for the request any longer, so its code is no longer good."""
-        self.fleet.withdraw()
+        self.fleet.seats.withdraw()
         if self._door is not None:
             self._door.reception.code = None
 
@@ -101,7 +101,7 @@ class Service:
         except (NbdistError, OSError) as error:
             answer(error if isinstance(error, NbdistError) else FleetError(str(error)))
         else:
-            self.fleet.configure(settings, answer)
+            self.fleet.seats.configure(settings, answer)
 
     def _open_door(self, settings: Settings) -> None:
         old = self._door
@@ -152,8 +152,8 @@ class Service:
     def _agent_ended(self, stderr: str) -> None:
         why = f"its agent ended{':' * bool(stderr)} {stderr}".strip()
         if local := self.fleet.roster.local:
-            self.fleet.left(local, why)
-        elif self.fleet.request is not None:
+            self.fleet.seats.left(local, why)
+        elif self.fleet.seats.request is not None:
             self.fleet.abandon(f"This machine could not start its ranks: {why}")
 
     def _beat(self) -> None:
@@ -175,13 +175,11 @@ class Service:
             for door in filter(None, (self._door, self._own_door)):
                 door.close("The notebook said goodbye.")
         finally:
-            for task in asyncio.all_tasks():
-                task.cancel()
-            self._loop.call_soon(self._loop.call_soon, self._loop.stop)
+            self._loop.stop()
 
     def _run(self) -> None:
-        with closing(self._loop):
-            self._loop.run_forever()
+        self._loop.run_forever()
+        close_loop(self._loop)
         if self._agent is not None:
             self._watcher.join(10)
             self._agent.kill()  # if it is frozen; its warden then ends the ranks

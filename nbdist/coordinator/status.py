@@ -23,7 +23,7 @@ from nbdist.wire.message import one_line
 
 
 def status(fleet: Fleet) -> Status:
-    choice, request = fleet.forming.choice, fleet.request
+    choice, request = fleet.forming.choice, fleet.seats.request
     inviting = request is not None and not request.seated and request.settings.workers
     ranks = tuple(
         RankStatus(
@@ -49,8 +49,8 @@ def status(fleet: Fleet) -> Status:
 
 
 def _phase(fleet: Fleet) -> Phase:
-    if fleet.request is not None:
-        waits_for_workers = fleet.request.settings.workers and not fleet.request.seated
+    if fleet.seats.request is not None:
+        waits_for_workers = fleet.seats.request.settings.workers and not fleet.seats.request.seated
         return "joining" if waits_for_workers else "starting"
     if not fleet.forming.settled:
         return "healing"
@@ -74,8 +74,8 @@ def _machines(fleet: Fleet) -> Iterator[MachineStatus]:
     for process in fleet.lineup:
         readies[process.machine] += [process.ready] if process.ready else []
     seated = set(fleet.lineup.machines)
-    joining = fleet.request is not None and not fleet.request.seated
-    settings = fleet.request.settings if fleet.request else fleet.settings
+    joining = fleet.seats.request is not None and not fleet.seats.request.seated
+    settings = fleet.seats.request.settings if fleet.seats.request else fleet.seats.settings
     for machine, ready in readies.items():
         if machine not in fleet.roster or (machine.local and machine not in seated):
             continue
@@ -104,15 +104,15 @@ def _links(fleet: Fleet) -> Iterator[LinkStatus]:
 
 
 def _notes(fleet: Fleet) -> Iterator[str]:
-    yield from fleet.notes
+    yield from fleet.seats.notes
     forming, lineup = fleet.forming, fleet.lineup
-    if forming.trouble and fleet.request is None:
+    if forming.trouble and fleet.seats.request is None:
         yield forming.trouble
     if forming.state == "formed":
         builds = [process.ready.build for process in lineup if process.ready]
         routes = [forming.routes[process.rank] for process in lineup]
         names = [process.machine.name for process in lineup]
-        yield from notes(builds, names, routes, fleet.settings.listen.span)
+        yield from notes(builds, names, routes, fleet.seats.settings.listen.span)
 
 
 def _invitation(settings: Settings) -> Invitation:

@@ -119,9 +119,15 @@ class CellMagics(NotebookMagics):
         def show(result: CellResult) -> None:
             panel.update(with_push_hints(result, notebook.shell.user_ns))
 
+        def show_unless_just_begun(result: CellResult) -> None:
+            """A quick cell is then drawn once, with no flicker."""
+            if result.done or time.monotonic() > soon or any(r.outputs for r in result.ranks):
+                show(result)
+
         if not flags.background:
+            soon = time.monotonic() + 0.03
             with _briefly():
-                cluster.run(code, on_update=show, on_input=_ask, **options)
+                cluster.run(code, on_update=show_unless_just_begun, on_input=_ask, **options)
             return
         cell = cluster.submit(code, **options)
         updates = cell.updates()

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import secrets
 import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -36,6 +35,13 @@ class RankKernel(IPythonKernel):
     def post_handler_hook(self) -> None:
         pass
 
+    def _publish_execute_input(self, *_: Any) -> None:
+        """The agent is the only client, and needs neither this nor the busy status."""
+
+    def _publish_status(self, status: str, channel: str, parent: Any = None) -> None:
+        if status == "idle":
+            super()._publish_status(status, channel, parent)  # type: ignore[no-untyped-call]
+
     @contextmanager
     def _cancel_on_sigint(self, future: Any) -> Iterator[None]:
         with self.rank.interrupts.awaiting(future):
@@ -57,7 +63,7 @@ class _App(IPKernelApp):
     def init_connection_file(self) -> None:
         self.ip = LOOPBACK
         self.curve_publickey, self.curve_secretkey = zmq.curve_keypair()
-        self.session.key = secrets.token_hex(32).encode()
+        self.session.key = b""  # no signatures: only a holder of the CURVE key can connect
 
     def write_connection_file(self, **kwargs: Any) -> None:
         pass
@@ -92,7 +98,7 @@ def run(orders: RankOrders, channel: Channel) -> None:
     del sys.modules["debugpy"]
     assert isinstance(sys.stderr, Stream)
     sys.stderr.witness = channel.note_stderr
-    info = {**app.get_connection_info(), "key": app.session.key.decode()}
+    info = {**app.get_connection_info(), "key": ""}
     channel.send(Booted(json.dumps(info).encode()))
     app.kernel.rank = Rank(orders.start, channel, app.kernel.shell)
     app.start()  # type: ignore[no-untyped-call]

@@ -110,6 +110,8 @@ class Rank:
 
     def _outcome(self, run: j.Run, error: BaseException | None) -> j.Finished:
         ended = self._member.end()
+        for namespace in (self._shell.user_ns, self._shell.user_ns_hidden):
+            namespace.pop(f"_i{run.number}", None)  # or each cell would make the next one slower
         finished = partial(
             j.Finished,
             run.job,

@@ -16,6 +16,15 @@ def new_loop() -> asyncio.AbstractEventLoop:
     return asyncio.SelectorEventLoop()
 
 
+def close_loop(loop: asyncio.AbstractEventLoop) -> None:
+    """Close a stopped loop, after its tasks have been cancelled and have cleaned up."""
+    while tasks := asyncio.all_tasks(loop):
+        for task in tasks:
+            task.cancel()
+        loop.run_until_complete(asyncio.wait(tasks))
+    loop.close()
+
+
 class Pump:
     """Owns a socket whose sends never block, and calls `arrived` with each message."""
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import zmq
@@ -13,6 +13,14 @@ from nbdist.wire.message import CHUNK, MAX_MESSAGE
 from nbdist.wire.pump import Pump
 
 _MAX_OUTPUT = MAX_MESSAGE - CHUNK
+
+
+class _Header(msgspec.Struct):
+    msg_id: str = ""
+    msg_type: Any = ""
+
+
+_header = msgspec.json.Decoder(_Header).decode
 
 
 class Kernel:
@@ -33,7 +41,6 @@ class Kernel:
         client = KernelClient(context=context)
         client.load_connection_info(json.loads(connection))
         self._session = client.session
-        self._session.digest_history_size = 0  # against replays, which CURVE already prevents
         self._shell = Pump(client.connect_shell(self._session.bsession), self._arrived)
         self._stdin = Pump(client.connect_stdin(self._session.bsession), self._arrived)
         self._iopub = Pump(client.connect_iopub(), self._arrived)
@@ -75,11 +82,11 @@ class Kernel:
         return str(message["msg_id"])
 
     def _arrived(self, frames: list[zmq.Frame]) -> None:
+        # Not Session.deserialize, which spends most of a message's cost on parsing its dates.
         _, parts = self._session.feed_identities([frame.bytes for frame in frames])
-        message = self._session.deserialize(parts, content=False)
-        kind, content = message["msg_type"], bytes(message["content"])
-        parent = message["parent_header"].get("msg_id")
-        size = len(content) + sum(len(buffer) for buffer in message["buffers"])
+        _, header, parent_header, metadata, content, *buffers = cast(list[bytes], parts)
+        kind, parent = _header(header).msg_type, _header(parent_header).msg_id
+        size = len(content) + sum(map(len, buffers))
         if kind == "stream":
             stream = self._session.unpack(content)
             text = stream["text"].encode(errors="replace").decode()
@@ -91,8 +98,7 @@ class Kernel:
         elif kind in ("display_data", "update_display_data", "execute_result", "clear_output"):
             self._report(Displayed(kind, content))
         elif kind in ("comm_open", "comm_msg", "comm_close"):
-            metadata = json.dumps(message["metadata"], default=str).encode()
-            self._report(Comm(kind, content, metadata, tuple(map(bytes, message["buffers"]))))
+            self._report(Comm(kind, content, metadata, tuple(buffers)))
         elif kind == "input_request":
             request = self._session.unpack(content)
             self._report(Prompt(self._job, str(request["prompt"]), bool(request["password"])))
@@ -101,6 +107,6 @@ class Kernel:
         elif kind == "iopub_welcome":
             self.subscribed = True
             self._changed()
-        elif kind == "status" and parent == self._executing and b'"idle"' in content:
+        elif kind == "status" and parent == self._executing:
             self._executing = None
             self._changed()

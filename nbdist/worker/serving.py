@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, closing, suppress
 import zmq
 
 from nbdist.wire.machines import BEAT
-from nbdist.wire.pump import new_loop
+from nbdist.wire.pump import close_loop, new_loop
 from nbdist.worker.agent import Agent, Profile
 from nbdist.worker.connection import Connection
 from nbdist.worker.console import Console
@@ -17,26 +17,22 @@ from nbdist.worker.warden import Warden
 
 def serve(profile: Profile, finder: Finder, console: Console) -> None:
     """Returns on Ctrl+C, or when there is nobody left to serve."""
-    with closing(new_loop()) as loop:
-        serving = loop.create_task(_serve(profile, finder, console))
+    loop = new_loop()
+    serving = loop.create_task(_serve(profile, finder, console))
 
-        def stop(*_: object) -> None:
-            loop.call_soon_threadsafe(serving.cancel)
+    def stop(*_: object) -> None:
+        loop.call_soon_threadsafe(serving.cancel)
 
-        names = ("SIGINT", "SIGTERM", "SIGBREAK")
-        numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
-        before = {number: signal.signal(number, stop) for number in numbers}
-        try:
-            with suppress(asyncio.CancelledError):
-                loop.run_until_complete(serving)
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
-            rest = asyncio.all_tasks(loop)
-            for task in rest:
-                task.cancel()
-            if rest:
-                loop.run_until_complete(asyncio.wait(rest))
+    names = ("SIGINT", "SIGTERM", "SIGBREAK")
+    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
+    before = {number: signal.signal(number, stop) for number in numbers}
+    try:
+        with suppress(asyncio.CancelledError):
+            loop.run_until_complete(serving)
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        close_loop(loop)
 
 
 async def _serve(profile: Profile, finder: Finder, console: Console) -> None:

@@ -27,7 +27,7 @@ class World:
         for name in names:
             self.join(name)
         settings = {"backend": "zmq", "workers": len(names), **settings}
-        self.fleet.configure(Settings(Devices(()), **settings), self.outcomes.append)
+        self.fleet.seats.configure(Settings(Devices(()), **settings), self.outcomes.append)
 
     def _later(self, delay, function):
         heapq.heappush(self._timers, (self.now + delay, next(self._order), function))
@@ -51,7 +51,7 @@ class World:
         hello = m.Hello(1, agent, name, "Linux", ("cpu",), (), "/", b"", 0)
         send = lambda message, _: self.sent.append((machine.name, message))  # noqa: E731
         machine = Machine(hello, name.encode(), "192.168.1.5", False, send)
-        self.fleet.joined(machine)
+        self.fleet.seats.joined(machine)
         return machine
 
     def told(self, kind, name=None):
@@ -225,7 +225,7 @@ def test_a_failed_canary_means_zmq_and_is_not_tried_again(when):
         world.link()
     world.form()
     assert status(world.fleet).engine == "zmq" and "on b, it hung" in status(world.fleet).why
-    world.fleet.reset(world.outcomes.append)
+    world.fleet.seats.reset(world.outcomes.append)
     world.link().form()
     assert world.outcomes == [None, None] and len(world.told(m.StartCanary)) == 2
 
