@@ -5,12 +5,17 @@ import math
 import sys
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
 from types import FrameType
 
 import torch
+import torch.distributed as dist
+import zmq
 
 from nbdist.group.operation import Operation
 from nbdist.group.reductions import name_dtype
@@ -20,6 +25,12 @@ _FIRST, _LAST = 448, 64
 _HEAD = 16
 _MOST_TENSORS = 64
 _LONGEST_SOURCE = 200
+_LIBRARIES = (
+    Path(threading.__file__).parent,
+    Path(__file__).parents[1],
+    # Wherever packages are installed, if that is not a site-packages.
+    *(Path(str(package.__file__)).parents[1] for package in (torch, zmq)),
+)
 
 CellOf = Callable[[str], int | None]
 
@@ -83,23 +94,22 @@ class Recorder:
         self._first, self._last, self._open, self._count = [], deque(), None, 0
         return ended
 
-    def cell_threads(self) -> bool:
-        """Whether any thread but the main one is running a cell's code, or is about to."""
+    def user_threads(self) -> bool:
+        """Whether any thread but the main one is running the user's code, or is about to."""
         frames = sys._current_frames()
         for thread in threading.enumerate():
             if thread is threading.main_thread() or thread.name.startswith("nbdist"):
                 continue
-            if isinstance(thread, threading.Timer) and self._from_cell(thread.function):
+            frame = frames.get(thread.ident or 0)
+            files = [f.f_code.co_filename for f, _ in traceback.walk_stack(frame)] if frame else []
+            if isinstance(thread, threading.Timer):
+                function = getattr(thread.function, "func", thread.function)
+                if getattr(function, "__module__", None) == dist.barrier.__module__:
+                    return True
+                if code := getattr(function, "__code__", None):
+                    files.append(code.co_filename)
+            if any(self._cell_of(file) is not None or _is_users(file) for file in files):
                 return True
-            if self._place_in(frames.get(thread.ident or 0)):
-                return True
-        return False
-
-    def _from_cell(self, function: object) -> bool:
-        function = getattr(function, "func", function)
-        if code := getattr(function, "__code__", None):
-            module = getattr(function, "__module__", None) or ""
-            return self._cell_of(code.co_filename) is not None or module.startswith("torch")
         return False
 
     def _place_in(self, frame: FrameType | None) -> Place | None:
@@ -116,6 +126,14 @@ class Recorder:
                 return self._places[key]
             frame = frame.f_back
         return None
+
+
+@lru_cache(maxsize=1024)
+def _is_users(file: str) -> bool:
+    """Libraries keep threads that never end, and that will answer no wait."""
+    path = Path(file)
+    installed = {"site-packages", "dist-packages"}.intersection(path.parts)
+    return not (file.startswith("<") or installed or any(map(path.is_relative_to, _LIBRARIES)))
 
 
 def _record(operation: Operation) -> Call:

@@ -13,7 +13,7 @@ def take(session: Session, epoch: Epoch | None, settled: bool) -> Snapshot:
     waits = session.waits
     current, serial = waits.current, waits.serial
     busy, in_callbacks, expected = waits.deliveries.view()
-    threads = busy or bool(in_callbacks and not current) or session.recorder.cell_threads()
+    threads = busy or bool(in_callbacks and not current) or session.recorder.user_threads()
     if epoch is None:
         return Snapshot(0, threads, serial=serial)
     operations: list[Operation] = []

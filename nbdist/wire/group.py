@@ -80,7 +80,7 @@ class Snapshot(Record, frozen=True):
 
     epoch: int
     threads: bool
-    """Whether a thread that a cell started is alive, and so may yet answer a wait."""
+    """Whether another thread runs the user's code, and so may yet answer a wait."""
     waits: tuple[Wait, ...] = ()
     """The rank may go on when any of these ends. Empty if it is not blocked."""
     issued: dict[str, int] = field(default_factory=dict)

@@ -3,7 +3,7 @@ import pytest
 from tests.group.bench import Bench
 
 
-@pytest.fixture(params=["zmq", "gloo"])
+@pytest.fixture(params=["zmq", pytest.param("gloo", marks=pytest.mark.slow)])
 def engine(request):
     return request.param
 

@@ -68,7 +68,7 @@ def serve(read, write, listen="127.0.0.1"):
                 member.handle(what, *rest)
 
     for task in speak, hear:
-        threading.Thread(target=task, daemon=True).start()
+        threading.Thread(target=task, name="nbdist-test", daemon=True).start()
     say("card", member.card, probe())
     names = {"torch": torch, "dist": dist, "time": time, "member": member, "say": say}
     while cell := cells.get():

@@ -76,6 +76,7 @@ def test_a_resize_keeps_ranks_and_refuses_the_old_group(pair):
     assert pair.run(SUM) == [1]
 
 
+@pytest.mark.slow
 def test_a_rank_that_leaves_fails_only_the_calls_that_need_it(trio):
     trio.run("two = dist.new_group([0, 1])")
     trio.run("dist.isend(torch.tensor([5.0]), 0); member.close()", [2])
@@ -90,6 +91,7 @@ def test_a_rank_that_leaves_fails_only_the_calls_that_need_it(trio):
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="NCCL is for Linux.")
+@pytest.mark.slow
 def test_under_nccl_the_group_is_torchs_own_and_is_made_anew_in_each_epoch():
     with Bench(2, "zmq") as bench:
         # Without GPUs, torch's own Gloo stands in for its own NCCL.
@@ -111,6 +113,7 @@ def test_under_nccl_the_group_is_torchs_own_and_is_made_anew_in_each_epoch():
         ]
 
 
+@pytest.mark.slow
 def test_without_checks_gloo_still_gives_results_and_verdicts():
     with Bench(2, "gloo", check=False) as bench:
         bench.run("from tests.group.conformance import *; each_call(range(3), SMALL)")
@@ -184,6 +187,7 @@ def test_records_are_bounded_and_keep_the_call_that_failed(shared):
     assert not shared.attempt("1")[0].ended.used
 
 
+@pytest.mark.slow
 def test_a_finished_call_keeps_no_tensor_alive(pair):
     cell = """
         import weakref

@@ -213,14 +213,24 @@ def test_messages_match_by_tag_and_any_source_names_the_sender(bench):
     assert got[0] == [[(1, 12), (2, 22)], [(1, 11), (2, 21)]]
 
 
-@pytest.mark.parametrize("start", ["Timer(0.6, answer)", "Thread(target=lambda: answer(0.6))"])
-def test_a_thread_that_may_yet_answer_is_no_deadlock(bench, start):
+@pytest.mark.parametrize(
+    "start",
+    ["Timer(0.5, dist.barrier)", "Timer(0.5, answer, [0])", "Thread(target=answer, args=[0.5])"],
+)
+@pytest.mark.parametrize("file", ["<cell 1>", "mine.py"])
+@pytest.mark.slow
+def test_a_thread_that_may_yet_answer_is_no_deadlock(bench, start, file):
     bench.run(f"""
         from threading import Thread, Timer
-        def answer(delay=0):
-            time.sleep(delay)
-            dist.barrier()
+        exec(compile("def answer(delay): time.sleep(delay); dist.barrier()", {file!r}, "exec"))
         dist.barrier() if rank else {start}.start()""")
+
+
+def test_a_librarys_idle_thread_does_not_hold_back_a_verdict(bench):
+    bench.run(
+        "import concurrent.futures as f; pool = f.ThreadPoolExecutor(); pool.submit(int).done()"
+    )
+    assert bench.attempt("rank or dist.barrier()")[0].text.startswith("Deadlock")
 
 
 def test_a_short_timeout_is_honoured_and_names_who_is_missing(bench):

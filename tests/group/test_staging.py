@@ -54,6 +54,7 @@ def test_a_lazily_negated_tensor_gives_its_values():
 @pytest.mark.parametrize(
     ("kind", "thread"), [("slow", "nbdist-aside"), ("on_caller", "MainThread")]
 )
+@pytest.mark.slow
 def test_device_copies_are_made_on_the_thread_that_the_device_needs(kind, thread):
     with Bench(2, "zmq") as bench:
         bench.run(IMPORTS + AS_IF_ON_A_DEVICE.format(kind=kind), [1])
