@@ -50,6 +50,7 @@ class WindowsHost(Host):
         nowhere = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
         command = self.command(["sh", "-c", script])
         subprocess.run(command, env=self.env, check=True, start_new_session=True, **nowhere)
+        self.wait_until_idle()  # Some helpers of the boot outlast it for a moment.
 
     def command(self, argv, cwd=None):
         # `import torch` calls Wine's server some 80,000 times. Sharing a core with it, rather
