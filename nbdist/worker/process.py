@@ -32,6 +32,9 @@ from nbdist.worker.warden import Warden
 _BATCH = 0.02  # the first text goes at once, and what follows at this pace
 _TAIL = 10_000  # characters of stderr kept to explain a death
 
+# Some builds of Gloo print this whenever they connect, which is our doing and not the cell's.
+_GLOO_CHATTER = re.compile(r"\[Gloo\] Rank \d+ is connected to \d+ peer ranks\..*\n")
+
 _Stream = Literal["stdout", "stderr"]
 _read: Decoder[j.FromRank | Booted] = Decoder(j.FromRank | Booted)
 
@@ -177,7 +180,8 @@ class RankProcess:
             if not piece:
                 self._unmarked.discard(name)
             elif self._ready and not isinstance(piece, Note):
-                self._report(j.Printed(name, piece))
+                if text := _GLOO_CHATTER.sub("", piece):
+                    self._report(j.Printed(name, text))
         self._release()
 
     def _report(self, message: j.FromRank, blob: Bytes = b"") -> None:

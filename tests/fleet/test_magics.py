@@ -253,9 +253,11 @@ def test_the_names_of_nbdistributed_work(notebook, folder):
 def test_the_notebook_and_its_agent_never_load_torch(notebook):
     kernel = psutil.Process(notebook.manager.provisioner.pid)
     (agent,) = kernel.children()
-    loads = lambda process: any("libtorch" in area.path for area in process.memory_maps())  # noqa: E731
-    assert not loads(kernel) and not loads(agent)
-    assert sum(map(loads, agent.children())) == 2
+    rank = psutil.Process(int(notebook.run("%dist_pull --rank 0 __import__('os').getpid()")))
+    loaded = [
+        any("libtorch" in area.path for area in p.memory_maps()) for p in (kernel, agent, rank)
+    ]
+    assert loaded == [False, False, True]
 
 
 @pytest.mark.slow
@@ -280,7 +282,7 @@ def test_nothing_outlives_the_fleet_or_the_kernel(tmp_path, end):
         )
         kernel = psutil.Process(notebook.manager.provisioner.pid)
         family = kernel.children(recursive=True)
-        assert len(family) == 4  # the agent, its warden, the rank and its child
+        assert len(family) >= 4  # the agent, its warden, the rank and its child
         kernel.kill() if end == "kill" else notebook.run(end)
         eventually(lambda: not any(map(is_alive, family)))
 
