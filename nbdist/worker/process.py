@@ -180,7 +180,8 @@ class RankProcess:
             if not piece:
                 self._unmarked.discard(name)
             elif self._ready and not isinstance(piece, Note):
-                if text := _GLOO_CHATTER.sub("", piece):
+                text = _GLOO_CHATTER.sub("", piece)
+                if text:
                     self._report(j.Printed(name, text))
         self._release()
 
