@@ -1,5 +1,7 @@
 """The same ranks twice over, on hosts of the lab: as a fleet, and under torchrun with bare Gloo."""
 
+import shutil
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from multiprocessing.connection import Listener
@@ -68,7 +70,9 @@ def bare_gloo(hosts: Sequence[Host], ranks: int) -> Iterator[Timer]:
 
 
 def delay(host: Host, milliseconds: float) -> None:
-    """Delay the host's link each way. It needs Debian's vde-switch and vde-wirefilter."""
+    """Delay the host's link each way, in user space, since not every kernel has netem."""
+    if not shutil.which("wirefilter"):
+        sys.exit("A delayed link needs two programs:  apt-get install vde-switch vde-wirefilter")
     hub = host.folder / "vde"
     host._switch.shell(f"""
         for tap in near far; do ip tuntap add $tap mode tap; ip link set $tap up; done

@@ -41,7 +41,14 @@ class Execution:
 
 class Notebook:
     def __init__(self, cwd, host=None, env=None, load=True):
-        argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        argv = [
+            sys.executable,
+            "-m",
+            "ipykernel_launcher",
+            "-f",
+            "{connection_file}",
+            "--log-level=ERROR",
+        ]
         # Over files, which reach into a host's network namespace.
         ipc = {"transport": "ipc", "ip": f"/tmp/nbdist-test-{os.urandom(6).hex()}"} if host else {}
         self.manager = KernelManager(**ipc)

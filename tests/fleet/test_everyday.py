@@ -188,8 +188,10 @@ def test_another_error_keeps_its_frames_for_debug_until_the_next_cell(cluster):
     assert [rank.text for rank in cluster.run("watch() is None").ranks] == ["True", "True"]
 
 
-def test_each_machine_runs_a_cell_once(cluster):
-    assert [rank.rank for rank in cluster.run("pass", each_machine=True).ranks] == [0]
+@pytest.mark.slow
+def test_pip_runs_once_on_each_machine_in_the_ranks_own_python(cluster):
+    (rank,) = cluster.run("%pip install --no-index msgspec", each_machine=True).ranks
+    assert rank.rank == 0 and "already satisfied: msgspec" in rank.stdout
 
 
 def test_values_can_be_read_and_set_while_a_background_cell_runs(cluster):
