@@ -138,7 +138,11 @@ def test_faults_and_groups_leave_no_threads_or_descriptors_behind(pair):
             group = dist.new_group()
             dist.all_reduce(torch.ones(1), group=group)
             dist.destroy_process_group(group)""")
-    assert any(pair.until(lambda: level() == before, 0.1) for _ in range(100)), (before, level())
+
+    def no_higher():
+        return all(now <= then for now, then in zip(level(), before, strict=True))
+
+    assert any(pair.until(no_higher, 0.1) for _ in range(100)), (before, level())
 
 
 def test_the_store_is_shared_and_outlives_a_fault(shared):

@@ -7,6 +7,7 @@ shown that every member is there. Reductions that it refuses or gets wrong take 
 import sys
 import threading
 from collections.abc import Callable, Generator, Sequence
+from datetime import timedelta
 from functools import partial
 from itertools import accumulate
 from typing import Any, Protocol, TypeVar
@@ -18,6 +19,8 @@ from nbdist.group import background, internals
 from nbdist.group.engines.zmq import Lane, ZmqEngine, fold
 from nbdist.group.operation import Steps
 from nbdist.group.reductions import Reduction
+from nbdist.group.streams import CHUNK
+from nbdist.system.network import LOOPBACK
 
 T = TypeVar("T")
 
@@ -27,6 +30,8 @@ _PIECE = 64 << 20
 _IN_PLACE = sys.platform == "linux"
 """Only the tcp transport can be cut off in the middle of a call. On the others Gloo gets a copy,
 so that an abandoned call cannot write to the user's tensor later."""
+
+_MOMENT = timedelta(milliseconds=5)
 
 _OPS = {
     "add": dist.ReduceOp.SUM,
@@ -53,6 +58,7 @@ class GlooEngine(ZmqEngine):
         super().__init__(lane)
         self._store, self._address = store, address
         self._gloo: Any = None
+        self._nearby = _IN_PLACE and address == LOOPBACK
         self._busy = False
 
     def close(self) -> None:
@@ -100,7 +106,7 @@ class GlooEngine(ZmqEngine):
         for span in _spans(len(data), _PIECE // self.size):
             lent = [_lend(piece[span]) for piece in pieces]
             outputs, mine = [[_tensor(piece) for piece in lent]], [_tensor(_lend(data[span]))]
-            yield from self._run(partial(self._gather, outputs, mine))
+            yield from self._run(partial(self._gather, outputs, mine), len(data))
             if not _IN_PLACE:
                 for piece, copy in zip(pieces, lent, strict=True):
                     piece[span] = copy
@@ -131,7 +137,7 @@ class GlooEngine(ZmqEngine):
         target, given = _tensor(taken)[:-1], [len(piece) for piece in gives]
         options = dist.AllToAllOptions()
         yield from self._run(
-            lambda: self._gloo.alltoall_base(target, source, sizes, given, options)
+            lambda: self._gloo.alltoall_base(target, source, sizes, given, options), len(taken)
         )
         return [taken[end - size : end] for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
@@ -144,11 +150,11 @@ class GlooEngine(ZmqEngine):
     ) -> Steps:
         for span in _spans(len(data), _PIECE):
             lent = _lend(data[span]) if keep else memoryview(bytearray(data[span]))
-            yield from self._run(partial(start, _tensor(lent, dtype)))
+            yield from self._run(partial(start, _tensor(lent, dtype)), len(lent))
             if keep and not _IN_PLACE:
                 data[span] = lent
 
-    def _run(self, start: Callable[[], Any]) -> Steps:
+    def _run(self, start: Callable[[], Any], size: int) -> Steps:
         lane = self._lane
         yield from lane.meet()
         if self._gloo is None:
@@ -157,12 +163,21 @@ class GlooEngine(ZmqEngine):
             )
         self._busy = True
         work = start()
-        future = work.get_future()
-        future.add_done_callback(lambda _: lane.wake())
-        while not future.done():
-            yield
-        work.wait()
+        if not (size <= CHUNK and self._nearby and _ends_at_once(work)):
+            future = work.get_future()
+            future.add_done_callback(lambda _: lane.wake())
+            while not future.done():
+                yield
+            work.wait()
         self._busy = False
+
+
+def _ends_at_once(work: Any) -> bool:
+    """Holding up the links for a moment is quicker than being called back on Gloo's thread."""
+    try:
+        return bool(work.wait(_MOMENT))
+    except RuntimeError:
+        return False
 
 
 def _reduces(how: Reduction) -> bool:
