@@ -88,6 +88,12 @@ class Stopping:
                 part.stuck = True
                 self._schedule.changed(part.job)
 
+        def free_it() -> None:
+            """On a GPU, backward waits on one of autograd's threads, where no signal lands."""
+            if self._schedule.runs(part) and part.process.rank in self._schedule.waits:
+                self._schedule.heal(f"Rank {part.process.rank} was interrupted.")
+
+        self._later(STUCK / 3, free_it)
         self._later(STUCK, call_it_stuck)
 
 

@@ -169,6 +169,14 @@ def test_grace_counts_beats_so_the_notebooks_own_sleep_is_free(world):
     assert job.parts[1].state == "lost" and not world.told(m.Stop)
 
 
+def test_a_wait_that_the_signal_does_not_reach_is_ended_by_healing(world):
+    job = world.submit()
+    world.say(0, g.Waiting(world.snapshot(1, waits=True)))
+    world.fleet.stopping.interrupt(job)
+    world.advance(0.5)
+    assert world.healings == 1 and not job.parts[0].stuck
+
+
 def test_a_double_click_on_stop_restarts_nothing(world):
     job = world.submit()
     for _ in range(2):
