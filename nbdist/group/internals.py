@@ -17,6 +17,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed import device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 c10d: Any = dist.distributed_c10d
@@ -159,7 +160,12 @@ def abort_nccl() -> None:
 
 
 def count_nccl_calls() -> int:
-    return sum(1 + group._get_sequence_number_for_group() for group in c10d._world.pg_map)
+    total = 0
+    for group in list(c10d._world.pg_map):
+        total += 1
+        with suppress(RuntimeError):  # Not every backend counts its calls.
+            total += group._get_sequence_number_for_group()
+    return total
 
 
 @uncompiled
@@ -226,7 +232,13 @@ class Patches:
             with _gloo_replaced(lambda: make(tuple(map(int, ranks)))):
                 return helper(size, rank, ranks, dist.Backend("gloo"), *args, **kw)
 
+        def backend_for_meshes(group: Any = None) -> str:
+            # Hearing "gloo", a mesh makes a further group, but only on the ranks that have CUDA.
+            return "nbdist" if group is not None and takes() else str(c10d.get_backend(group))
+
         self._set(c10d, "_new_process_group_helper", uncompiled(new_group))
+        if hasattr(device_mesh, "get_backend"):
+            self._set(device_mesh, "get_backend", backend_for_meshes)
 
     def route_future_waits(self, before: Callable[[Any], None]) -> None:
         """Call `before(future)` ahead of each wait on a torch future, which is deaf to Ctrl+C."""

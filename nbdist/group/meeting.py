@@ -40,6 +40,9 @@ def agree(signatures: Sequence[Signature]) -> bool:
 
 
 def _alike(a: Signature, b: Signature) -> bool:
+    if {a.op, b.op} == {"all_gather", "all_gather_into_tensor"}:
+        # FSDP and Accelerate pick between these by the rank's device. They move the same bytes.
+        return a.dtype == b.dtype and all(fits(x, y) for x in a.shapes for y in b.shapes)
     return (
         (a.op, a.dtype, a.reduce_op, a.root) == (b.op, b.dtype, b.reduce_op, b.root)
         and len(a.shapes) == len(b.shapes)

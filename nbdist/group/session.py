@@ -4,7 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from nbdist.group.collectives import DESTROY, Move
 from nbdist.group.epoch import Epoch, Request
@@ -16,6 +16,9 @@ from nbdist.group.recording import Recorder
 from nbdist.group.staging import Stage
 from nbdist.group.waits import Waits
 from nbdist.group.wording import name_place, name_ranks
+
+if TYPE_CHECKING:
+    from nbdist.group.work import Work
 
 
 class Session:
@@ -29,6 +32,8 @@ class Session:
         self.raised = deque[str](maxlen=16)
         self.unclaimed: set[object] = set()
         """Work that an older torch may hold in C++ alone, until it is waited for."""
+        self.unwritten: dict[str, list[Work]] = {}
+        """By group, the calls whose results only the caller's thread may bring to their device."""
         self._pump = pump
         self._pid = os.getpid()
 
@@ -46,6 +51,9 @@ class Session:
         self, team: Team, signature: Signature, stage: Stage | None, move: Move | None, hurry: bool
     ) -> Operation:
         epoch = self._live()
+        for earlier in self.unwritten.get(team.name, [])[:]:
+            if stage and earlier.writes_any_of(stage):
+                earlier.wait()
         operation = self._describe("collective", team, signature, stage)
         self._issue(epoch, operation, partial(epoch.issue, operation, move), hurry)
         return operation

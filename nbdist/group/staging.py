@@ -114,6 +114,8 @@ class Stage:
         # Inference mode may write to any tensor, whichever mode that was made in.
         with torch.inference_mode(), ExitStack() as streams:
             for device, event in self._ready.items():
+                # A new thread starts on card 0, and would make a context there on its way back.
+                streams.enter_context(torch.cuda.device(device))
                 streams.enter_context(torch.cuda.stream(_side_stream(device)))
                 _side_stream(device).wait_event(event)
             for target, source in pairs:

@@ -29,6 +29,8 @@ class Work(dist.Work):
         self._session, self._operation, self._result = session, operation, result
         self._unloads = stage if stage and stage.on_caller else None
         self._future: torch.futures.Future[Any] | None = None
+        if self._unloads and operation.kind == "collective":
+            session.unwritten.setdefault(operation.team.name, []).append(self)
         if not internals.HOLDS_WORK and operation.kind == "collective":
             session.unclaimed.add(self)
 
@@ -82,6 +84,9 @@ class Work(dist.Work):
         # Only an error raised in a callback is one to C++. It takes set_exception's for a result.
         ended: torch.futures.Future[None] = torch.futures.Future()
         self._future = ended.then(outcome)
+        if self._unloads:  # Nor may another thread run callbacks that use the device.
+            ended.set_result(None)
+            return self._future
         delivered = Gate()
 
         def deliver() -> None:
@@ -99,9 +104,31 @@ class Work(dist.Work):
         self.wait()
         self._session.waits.until(delivered, None)
 
+    def writes_any_of(self, later: Stage) -> bool:
+        """Whether a later call's tensors may share memory with a result still to be written."""
+        ours = self._unloads.outputs if self._unloads and self.is_success() else []
+        theirs = (*later.inputs, *later.outputs)
+        return any(_may_share(a, b) for a in ours for b in theirs)
+
     def _settle(self) -> None:
+        """Write this call's result, after those of the group's other calls that have ended."""
+        name, unwritten = self._operation.team.name, self._session.unwritten
+        if name in unwritten:
+            ended = [work for work in unwritten[name] if work._operation.done]
+            unwritten[name] = [work for work in unwritten[name] if work not in ended]
+            for work in ended:
+                work._unload()
+        self._unload()
+
+    def _unload(self) -> None:
         if self._unloads and self._operation.error is None:
             self._unloads.unload()
+
+
+def _may_share(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if internals.is_wrapper(a) or internals.is_wrapper(b):
+        return True
+    return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
 
 
 @internals.uncompiled_methods

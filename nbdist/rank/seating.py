@@ -42,7 +42,7 @@ def take_seat(seat: Seat, device: torch.device, namespace: dict[str, Any]) -> No
         __rank__=seat.rank,
         __world_size__=seat.world_size,
     )
-    variables = {
+    variables: dict[str, object] = {
         "LOCAL_RANK": seat.local_rank,
         "LOCAL_WORLD_SIZE": seat.local_world_size,
         "GROUP_RANK": seat.machine,
@@ -54,4 +54,7 @@ def take_seat(seat: Seat, device: torch.device, namespace: dict[str, Any]) -> No
         "TORCHELASTIC_RESTART_COUNT": 0,
         "TORCHELASTIC_MAX_RESTARTS": 0,
     }
+    if device.type == "cuda" and device.index != seat.local_rank:
+        # Accelerate would take LOCAL_RANK for the card's index.
+        variables |= {"ACCELERATE_TORCH_DEVICE": device, "ACCELERATE_BYPASS_DEVICE_MAP": "true"}
     os.environ.update({name: str(value) for name, value in variables.items()})
