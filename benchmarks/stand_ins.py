@@ -62,11 +62,8 @@ class StandIn:
                 self._rank = message.rank
             case g.Connect():
                 peers = (peer for peer in range(len(message.cards)) if peer != self._rank)
-                self._send(
-                    g.Linked(
-                        message.round, tuple(g.Route(p, True, "127.0.0.1", 0.0) for p in peers)
-                    )
-                )
+                routes = tuple(g.Route(peer, True, "127.0.0.1", 0.0) for peer in peers)
+                self._send(g.Linked.of(message.round, self._rank, routes))
             case g.Form():
                 self._epoch = message.epoch
                 self._send(g.Formed(message.epoch))

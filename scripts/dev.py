@@ -60,6 +60,25 @@ def test(quick: bool, pytest_arguments: list[str]) -> int:
     )
 
 
+def hardware() -> int:
+    """What only a real Mac, Windows PC or GPU can show, as a report to send to the project."""
+    set_up(".[dev]")
+    tests = ["tests/group/test_staging.py", "tests/system", "tests/worker"]
+    tests += [f"tests/fleet/test_{name}.py" for name in ("devices", "mistakes", "values")]
+    steps = [["nbdist", "doctor"], ["pytest", "--tb=short", *tests]]
+    report, status = CHECKOUT / "hardware-report.txt", 0
+    with report.open("w", encoding="utf-8") as file:
+        for step in steps:
+            print("$", *step, flush=True)
+            print("$", *step, file=file, flush=True)
+            env = {**os.environ, "PYTHONUTF8": "1"}
+            argv = [str(PYTHON), "-m", *step]
+            status |= subprocess.call(argv, cwd=CHECKOUT, env=env, stdout=file, stderr=file)
+    print(f"{'Something failed' if status else 'All passed'}. The report is in {report}")
+    print("It holds this machine's name, addresses and paths, so read it before you send it.")
+    return status
+
+
 def lint() -> int:
     set_up(".[dev]")
     checks = [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]]
@@ -79,6 +98,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("demo", help="run notebooks/Ops.ipynb on two local ranks")
+    commands.add_parser("hardware", help="test this machine's GPU and system; write a report")
     commands.add_parser("lint", help="run ruff, mypy and import-linter")
     tests = commands.add_parser(
         "test", help="run the tests; other arguments go to pytest", allow_abbrev=False
@@ -89,7 +109,7 @@ def main() -> int:
         return test(options.quick, rest)
     if rest:
         parser.error(f"{options.command} takes no arguments")
-    return demo() if options.command == "demo" else lint()
+    return {"demo": demo, "hardware": hardware, "lint": lint}[options.command]()
 
 
 if __name__ == "__main__":

@@ -180,7 +180,9 @@ class Member:
         self._measure()
 
     def _measure(self) -> None:
-        self._mesh.measure(lambda routes: self._send(Linked(self._round, routes), b""))
+        self._mesh.measure(
+            lambda routes: self._send(Linked.of(self._round, self._rank, routes), b"")
+        )
 
     def _change_epoch(self, order: Form | Abort) -> None:
         if order.epoch < self._newest or (self._epoch and order.epoch == self._epoch.number):

@@ -68,9 +68,9 @@ class Panel:
         self._next_draw = age + len(arranged) / PANE_RATE
         root = self._tree().draw(result, arranged)
         # The static copy beside the widget serves an autosave, or a front end without widgets.
-        # Renewing it makes Jupyter build the view anew, so that happens ever more seldom.
+        # Renewing it makes an editor build the view anew, so there it happens ever more seldom.
         if age >= self._next_copy:
-            self._next_copy = 2 * age
+            self._next_copy = 2 * age if self._slot.in_editor else age
             self._slot.show(*_static(result, arranged), root)
 
     def _end(self, result: CellResult) -> None:

@@ -75,7 +75,7 @@ def status_text(status: Status) -> str:
             lines.append("  " + ", ".join(f"{name} {words}" for name, _, words in meters))
         lines += [f"  Warning: {warning}" for warning in machine.warnings]
     if len(status.links) > LISTED_LINKS:
-        lines.append(_links_summary(status.links))
+        lines.append(_links_summary(status))
     else:
         lines += [f"Link {link.ranks[0]}-{link.ranks[1]}: {_route(link)}" for link in status.links]
     return plain("\n".join(filter(None, [*lines, status.why, *status.notes])))
@@ -197,11 +197,12 @@ def _route(link: LinkStatus) -> str:
     return route if link.round_trip is None else f"{route}, {duration(link.round_trip)}"
 
 
-def _links_summary(links: tuple[LinkStatus, ...]) -> str:
+def _links_summary(status: Status) -> str:
+    links, size = status.links, len(status.ranks)
     relayed = sum(not link.direct for link in links)
     times = [link.round_trip for link in links if link.round_trip is not None]
     span = f"; round trips {duration(min(times))} to {duration(max(times))}" if times else ""
-    return f"Links: {len(links) - relayed} direct, {relayed} relayed{span}"
+    return f"Links: {size * (size - 1) // 2 - relayed} direct, {relayed} relayed{span}"
 
 
 def _links(status: Status) -> str:
@@ -212,7 +213,7 @@ def _links(status: Status) -> str:
             for link in status.links
         )
         return f'<div class="nbd-links"><small>Links and round trips</small> {chips}</div>'
-    summary = f"<small>{_links_summary(status.links)}</small>"
+    summary = f"<small>{_links_summary(status)}</small>"
     if len(status.ranks) > MATRIX_RANKS:
         return f"<div>{summary}</div>"
     between = {frozenset(link.ranks): link for link in status.links}

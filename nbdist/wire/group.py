@@ -177,6 +177,19 @@ class Measure(Message, frozen=True):
 class Linked(Message, frozen=True):
     round: int
     routes: tuple[Route, ...]
+    """In a fleet of over 32 ranks, a link that is left out is direct and open."""
+
+    @classmethod
+    def of(cls, round: int, rank: int, routes: tuple[Route, ...]) -> "Linked":
+        """In a large fleet, only the links with a fault and those to the next eight ranks.
+
+        That names every machine's address, and does not grow with the square of the fleet.
+        """
+        size = len(routes) + 1
+        if size > 32:
+            near = {(rank + step) % size for step in range(1, 9)}
+            routes = tuple(r for r in routes if r.peer in near or not (r.direct and r.dialled))
+        return cls(round, routes)
 
 
 class Formed(Message, frozen=True):

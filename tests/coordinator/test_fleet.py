@@ -238,6 +238,12 @@ def test_a_failed_canary_means_zmq_and_is_not_tried_again(when):
     assert world.outcomes == [None, None] and len(world.told(m.StartCanary)) == 2
 
 
+def test_a_large_fleet_reports_few_links_and_every_faulty_one():
+    routes = tuple(g.Route(peer, peer != 50, "192.168.1.5", 0.1) for peer in range(99))
+    assert [route.peer for route in g.Linked.of(1, 99, routes).routes] == [*range(8), 50]
+    assert g.Linked.of(1, 31, routes[:31]).routes == routes[:31]
+
+
 def test_a_named_engine_is_never_replaced():
     world = World(backend="gloo").link()
     world.fleet.handle(world.fleet.lineup[1].machine, g.CanaryResult("it hung"), b"")

@@ -250,12 +250,13 @@ def test_the_names_of_nbdistributed_work(notebook, folder):
     assert any("all_reduce" in event["name"] for event in events)
 
 
+@pytest.mark.skipif(psutil.MACOS, reason="psutil cannot list a process's libraries there")
 def test_the_notebook_and_its_agent_never_load_torch(notebook):
     kernel = psutil.Process(notebook.manager.provisioner.pid)
     (agent,) = kernel.children()
     rank = psutil.Process(int(notebook.run("%dist_pull --rank 0 __import__('os').getpid()")))
     loaded = [
-        any("libtorch" in area.path for area in p.memory_maps()) for p in (kernel, agent, rank)
+        any("torch_cpu" in area.path for area in p.memory_maps()) for p in (kernel, agent, rank)
     ]
     assert loaded == [False, False, True]
 

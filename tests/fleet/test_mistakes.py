@@ -1,10 +1,14 @@
 """Mistakes in a group end in words, and leave the group and the variables whole."""
 
+import sys
+
 import pytest
 
 from tests.fleet import cases
 from tests.fleet.cases import failure_of
 from tests.fleet.waiting import assert_group_works, eventually, until
+
+POSIX = pytest.mark.skipif(sys.platform == "win32", reason="ctypes catches the fault there")
 
 
 def test_collectives_and_ddp_match_one_process(either):
@@ -119,6 +123,7 @@ def test_an_interrupt_sent_at_once_lands_in_its_own_cell_and_no_other(cluster):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="relies on the layout of a Linux mutex")
 def test_a_rank_stuck_in_native_code_is_named_and_then_restarted_alone(either):
     either.run("kept = rank + 40")
     cell = either.submit(
@@ -252,7 +257,8 @@ def test_a_timeout_interrupts_the_cell_and_says_so(cluster):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("how", "says"), [("os._exit(7)", "exit code 7"), ("ctypes.string_at(0)", "SIGSEGV")]
+    ("how", "says"),
+    [("os._exit(7)", "exit code 7"), pytest.param("ctypes.string_at(0)", "SIGSEGV", marks=POSIX)],
 )
 def test_a_dead_rank_is_reported_and_replaced(either, how, says):
     cases.a_rank_dies(either, how, says)
