@@ -21,7 +21,7 @@ def serve(profile: Profile, finder: Finder, console: Console) -> None:
     serving = loop.create_task(_serve(profile, finder, console))
 
     def stop(*_: object) -> None:
-        loop.call_soon_threadsafe(serving.cancel)
+        loop.call_soon_threadsafe(_cancel, serving)
 
     names = ("SIGINT", "SIGTERM", "SIGBREAK")
     numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
@@ -57,4 +57,10 @@ async def _beat(agent: Agent, finder: Finder, serving: "asyncio.Task[None] | Non
         agent.beat()
         await asyncio.sleep(BEAT)
     assert serving is not None
-    serving.cancel()
+    _cancel(serving)
+
+
+def _cancel(task: "asyncio.Task[None]") -> None:
+    """Again and again: before Python 3.12, wait_for can swallow a cancellation."""
+    if task.cancel():
+        task.get_loop().call_later(0.1, _cancel, task)
