@@ -6,7 +6,8 @@ multiprocessing's pickler is taught to send the definition itself.
 
 import multiprocessing
 import os
-from multiprocessing import context, reduction
+import sys
+from multiprocessing import context, reduction, spawn
 from typing import Any
 
 _spawned_pid: int | None = None
@@ -16,6 +17,16 @@ _spawned_pid: int | None = None
 def install() -> None:
     pickler: Any = reduction.ForkingPickler
     pickler.reducer_override = _reduce
+    cells, prepare = sys.modules["__main__"], spawn.get_preparation_data
+
+    def prepare_without_main(name: str) -> dict[str, Any]:
+        """`%run -i` leaves a __file__ among the cells' names, which a child would run again."""
+        data = prepare(name)
+        if sys.modules["__main__"] is cells:
+            data.pop("init_main_from_path", None)
+        return data
+
+    spawn.get_preparation_data = prepare_without_main
 
 
 def _reduce(pickler: Any, item: object) -> Any:

@@ -109,7 +109,9 @@ torch.save(model.state_dict(), f"model{rank}.pt")
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
-def test_a_loader_from_a_cell_works_with_fresh_children(cluster, method):
+def test_a_loader_from_a_cell_works_with_fresh_children(cluster, method, tmp_path):
+    (tmp_path / "earlier.py").write_text("rank")  # a child that ran it again would fail
+    cluster.run(f"%run -i {tmp_path / 'earlier.py'}", ranks=0)
     cluster.run(f"METHOD = {method!r}\n{LOADER}", ranks=0)
     assert cluster.pull("len(batches)", rank=0) == 2
 
