@@ -58,9 +58,10 @@ class Interrupts:
             _signal_main_thread()
         time.sleep(_RETRY)
         while self.job == job and self._raised < since:
-            if signal.getsignal(signal.SIGINT) != self._landed:
-                return  # the cell handles Ctrl+C itself, and has had its one
-            _signal_main_thread()
+            if signal.getsignal(signal.SIGINT) == self._landed:
+                _signal_main_thread()
+            elif not self._put_off:
+                return  # whoever has taken Ctrl+C over has had this one
             time.sleep(_RETRY)
 
     def _landed(self, _: int, frame: FrameType | None) -> None:
