@@ -199,8 +199,8 @@ class Schedule:
             part.calls_dropped, part.used_group = message.calls_dropped, message.used_group
             state: RunState = message.outcome
             detail = ""
-            if job.interrupted and state != "failed":
-                state = "interrupted"  # even if its code swallowed the interrupt
+            if job.interrupted:  # even if its code swallowed that, or C++ made another error of it
+                state = "interrupted"
             if message.outcome != "stopped":
                 part.failure = message.failure
             elif message.failure is not None:

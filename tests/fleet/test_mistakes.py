@@ -103,6 +103,16 @@ def test_an_interrupt_reaches_a_cell_that_awaits(cluster, wait):
     assert_group_works(cluster)
 
 
+def test_an_interrupt_that_becomes_another_error_is_still_one_and_shows_the_error(cluster):
+    cell = cluster.submit(
+        "import time\ntry: print('in'); time.sleep(3600)\nexcept BaseException: raise OSError('new')"
+    )
+    until(cell, lambda result: all(rank.stdout for rank in result.ranks))
+    cell.interrupt()
+    rank = cell.wait(check=False)[0]
+    assert (rank.state, rank.failure.message) == ("interrupted", "new")
+
+
 def test_an_interrupt_that_lands_in_a_destructor_is_raised_again(cluster):
     cell = cluster.submit(
         "import time\nclass Slow:\n    def __del__(self): print('in'); time.sleep(3600)\n"
