@@ -105,7 +105,8 @@ def test_an_interrupt_reaches_a_cell_that_awaits(cluster, wait):
 
 def test_an_interrupt_that_becomes_another_error_is_still_one_and_shows_the_error(cluster):
     cell = cluster.submit(
-        "import time\ntry: print('in'); time.sleep(3600)\nexcept BaseException: raise OSError('new')"
+        "import time\ntry: print('in'); time.sleep(3600)\n"
+        "except BaseException: raise OSError('new')"
     )
     until(cell, lambda result: all(rank.stdout for rank in result.ranks))
     cell.interrupt()
