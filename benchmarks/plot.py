@@ -14,7 +14,7 @@ def draw(figures: Sequence[Figure], path: Path) -> None:
     for figure in figures:
         engine, ranks, name, size = figure.work.split()
         lines[name][engine, ranks].append((int(size), figure.ratio))
-    canvas = Canvas(figsize=(11, 3), layout="constrained")
+    canvas = Canvas(figsize=(11, 3.6), layout="constrained")
     panels = canvas.subplots(1, len(lines), sharey=True)
     for axes, (name, curves) in zip(panels, lines.items(), strict=True):
         axes.axhline(1, color="0.6", linewidth=1)
