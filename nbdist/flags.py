@@ -74,8 +74,8 @@ def read_numbers(text: str, what: str) -> list[int]:
     return numbers
 
 
-def spell_ranks(ranks: Iterable[int]) -> str:
-    """ "rank 1", or "ranks 0, 2-5"."""
+def spell_ranks(ranks: Iterable[int], most: int | None = None) -> str:
+    """Such as "rank 1" or "ranks 0, 2-5". Beyond `most` parts, the middle is left out."""
     numbers = sorted(ranks)
     runs: list[list[int]] = []
     for number in numbers:
@@ -83,5 +83,9 @@ def spell_ranks(ranks: Iterable[int]) -> str:
             runs[-1].append(number)
         else:
             runs.append([number])
-    words = (f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
-    return ("rank " if len(numbers) == 1 else "ranks ") + ", ".join(words)
+    parts: list[str] = []
+    for run in runs:
+        parts += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else map(str, run)
+    if most is not None and len(parts) > most:
+        parts[most - 1 : -1] = ["..."]
+    return ("rank " if len(numbers) == 1 else "ranks ") + ", ".join(parts)

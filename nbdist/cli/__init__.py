@@ -1,12 +1,12 @@
 """The commands: each parses its arguments, calls the library, and prints."""
 
-import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module, metadata
 
 from nbdist.errors import NbdistError, UsageError
 from nbdist.flags import nearest
+from nbdist.system.streams import replace_unprintable
 
 # Imported when called, so that no command pays for another's imports.
 COMMANDS = {
@@ -22,9 +22,7 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")  # a cp1252 console lacks most characters
+    replace_unprintable()
     try:
         if name in ("-h", "--help", "help"):
             print("usage: nbdist COMMAND [--help]\n")

@@ -1,7 +1,6 @@
 """nbdist doctor: tests this machine and the way to the notebook, and changes nothing."""
 
 import dataclasses
-import io
 import json
 import sys
 
@@ -10,6 +9,7 @@ from nbdist.doctor.findings import findings_text, summary
 from nbdist.errors import UsageError
 from nbdist.flags import Parser
 from nbdist.system.network import machine_name
+from nbdist.system.streams import replace_unprintable
 from nbdist.wire.address import check_port, read_address
 from nbdist.wire.machines import DEFAULT_PORT, PORTS
 
@@ -32,8 +32,7 @@ def parser() -> Parser:
 
 
 def main(argv: list[str]) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a cp1252 console lacks most characters
+    replace_unprintable()
     try:
         flags = parser().read(argv)
         if flags.host is not None:

@@ -1,12 +1,13 @@
 """What the worker tells, and asks, the person at its machine."""
 
 import asyncio
-import io
 import os
 import sys
 import threading
 from contextlib import suppress
 from queue import SimpleQueue
+
+from nbdist.system.streams import replace_unprintable
 
 
 class Console:
@@ -15,9 +16,7 @@ class Console:
         self._typed: asyncio.Queue[str | None] = asyncio.Queue()
         self._reading = False
         self._lines: SimpleQueue[str | threading.Event] = SimpleQueue()
-        for stream in (sys.stdout, sys.stderr):
-            if isinstance(stream, io.TextIOWrapper):
-                stream.reconfigure(errors="replace")  # a cp1252 console lacks most characters
+        replace_unprintable()
         # On its own thread: selecting text in a Windows console blocks whoever prints to it.
         threading.Thread(target=self._print, name="nbdist-console", daemon=True).start()
 
