@@ -50,6 +50,11 @@ class Stage:
         self._unloads: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._ready: dict[torch.device, Any] = {}
 
+    @property
+    def cards(self) -> list[torch.device]:
+        """The CUDA devices that the call's tensors are on."""
+        return list(self._ready)
+
     def view(
         self, tensor: torch.Tensor, *, read: bool = False, write: bool = False, copy: bool = False
     ) -> memoryview:
@@ -119,6 +124,8 @@ class Stage:
                 streams.enter_context(torch.cuda.stream(_side_stream(device)))
                 _side_stream(device).wait_event(event)
             for target, source in pairs:
+                if source.is_mps and target.data_ptr() % 4:
+                    source = source.cpu()  # Metal writes only to addresses that 4 divides.
                 target.copy_(source, non_blocking=bool(self._ready))
             for device in self._ready:
                 _side_stream(device).synchronize()  # Any stream may use the tensors next.

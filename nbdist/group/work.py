@@ -28,6 +28,7 @@ class Work(dist.Work):
         super().__init__()
         self._session, self._operation, self._result = session, operation, result
         self._unloads = stage if stage and stage.on_caller else None
+        self._cards = stage.cards if stage and not stage.on_caller else []
         self._future: torch.futures.Future[Any] | None = None
         if self._unloads and operation.kind == "collective":
             session.unwritten.setdefault(operation.team.name, []).append(self)
@@ -82,7 +83,9 @@ class Work(dist.Work):
             return result
 
         # Only an error raised in a callback is one to C++. It takes set_exception's for a result.
-        ended: torch.futures.Future[None] = torch.futures.Future()
+        # Told the cards, torch makes a waiter's stream follow the kernels that callbacks launch.
+        cards: list[Any] = self._cards
+        ended: torch.futures.Future[None] = torch.futures.Future(devices=cards)
         self._future = ended.then(outcome)
         if self._unloads:  # Nor may another thread run callbacks that use the device.
             ended.set_result(None)
@@ -90,7 +93,9 @@ class Work(dist.Work):
         delivered = Gate()
 
         def deliver() -> None:
-            ended.set_result(None)
+            # Callbacks get the card that is current here, and a new thread starts on card 0.
+            with torch.cuda.device(cards[0] if cards else -1):
+                ended.set_result(None)
             delivered.open()
 
         session.promise(operation, deliver)

@@ -51,6 +51,17 @@ def test_a_lazily_negated_tensor_gives_its_values():
     assert data.cast("f").tolist() == [-2]
 
 
+@pytest.mark.parametrize("device", ["cpu", *DEVICES])
+def test_joined_tensors_may_start_at_any_byte(device):
+    parts, stage = [torch.full((3,), n, dtype=torch.uint8, device=device) for n in (1, 2)], Stage()
+    data = stage.joined(parts, read=True, write=True)
+    stage.load()
+    assert bytes(data) == b"\1\1\1\2\2\2"
+    data[:] = bytes(range(6))
+    stage.unload()
+    assert [part.tolist() for part in parts] == [[0, 1, 2], [3, 4, 5]]
+
+
 @pytest.mark.parametrize(
     ("kind", "thread"), [("slow", "nbdist-aside"), ("on_caller", "MainThread")]
 )
@@ -80,6 +91,19 @@ def test_a_cuda_call_follows_the_work_on_the_callers_stream(pair):
             total = x.sum().item()
         total"""
     assert pair.run(cell) == [2000] * 2
+
+
+@pytest.mark.skipif(not HAS["cuda"], reason="There is no cuda device.")
+def test_the_stream_that_waits_for_a_future_follows_its_callbacks(pair):
+    cell = """
+        def slowly_doubled(future):
+            torch.cuda._sleep(200_000_000)
+            return future.value()[0].mul_(2)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            work = dist.all_reduce(torch.ones(1000, device="cuda"), async_op=True)
+            total = work.get_future().then(slowly_doubled).wait().sum().item()
+        total"""
+    assert pair.run(cell) == [4000] * 2
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs a card for each rank.")
