@@ -18,6 +18,8 @@ class Nccl:
         """Make torch's default group. NCCL connects during its first collective."""
         names = {interface.address: interface.name for interface in network.interfaces()}
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "=" + names.get(addresses[rank], "lo"))
+        # Or torch's watchdog answers a peer's fault by ending this process, with its variables.
+        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
         self._store = store  # C++ does not keep a Python store alive.
         # After destroy_process_group, torch uses the same keys again.
         self._inits[epoch] += 1
