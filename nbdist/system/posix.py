@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import resource
 import signal
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,11 +14,15 @@ import psutil
 APART: dict[str, Any] = {"start_new_session": True}
 """Popen arguments that keep a child away from our Ctrl+C and our terminal."""
 
+_OPEN_FILES = 4096
+"""macOS starts at 256. There a rank costs its agent 12, and each of its peers 3 or more."""
+
 
 class Family:
     """A child with piped standard streams, and every process that it starts."""
 
     def __init__(self, argv: Sequence[str], env: Mapping[str, str], cwd: str) -> None:
+        _allow_open_files()
         pipe = subprocess.PIPE
         self.process = subprocess.Popen(
             argv, env=env, cwd=cwd, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0, **APART
@@ -41,6 +46,15 @@ class Family:
         # macOS answers EPERM for a group that holds only zombies.
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(leader, signal.SIGKILL)
+
+
+def _allow_open_files() -> None:
+    """Raise the limit for this process and its later children, as far as is allowed."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 _libc = ctypes.CDLL(None)
