@@ -40,10 +40,25 @@ def hardware() -> Hardware:
     cards = [gpu.name for gpu in gpus()]
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is not None:
-        ids = [word.strip() for word in visible.split(",") if word.strip() not in ("", "-1")]
-        cards = cards[: len(ids)]
+        cards = _chosen(cards, visible)
     cuda_wheel = re.search(r"^cuda\b.*= *['\"]", version, re.MULTILINE) is not None
     return Hardware(tuple(cards), cuda_wheel, mac=NAME == "macOS")
+
+
+def _chosen(cards: list[str], visible: str) -> list[str]:
+    """As CUDA reads its list: up to the first entry that is no card, and not at all if one repeats.
+
+    Cards named by UUID are only counted.
+    """
+    if visible.startswith(("GPU-", "MIG-")):
+        return cards[: visible.count(visible[:4])]
+    indices: list[int] = []
+    for entry in visible.split(","):
+        number = re.match(r"\s*\+?([0-9]+)", entry)
+        if number is None or int(number[1]) >= len(cards):
+            break
+        indices.append(int(number[1]))
+    return [cards[index] for index in indices] if len(set(indices)) == len(indices) else []
 
 
 def pick(

@@ -55,4 +55,7 @@ def _read(index: int) -> Gpu:
         used, total = memory.used, memory.total
         percent = float(pynvml.nvmlDeviceGetUtilizationRates(card).gpu)
     major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(card)
-    return Gpu(index, pynvml.nvmlDeviceGetName(card), (major, minor), used, total, percent)
+    name = "NVIDIA card"
+    with suppress(UnicodeDecodeError):  # under WSL, driver 555 answers with garbage
+        name = pynvml.nvmlDeviceGetName(card)
+    return Gpu(index, name, (major, minor), used, total, percent)

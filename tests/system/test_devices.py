@@ -1,3 +1,6 @@
+from types import SimpleNamespace
+
+import pynvml
 import pytest
 
 from nbdist.errors import UsageError
@@ -48,3 +51,53 @@ def test_the_wheel_is_read_as_torch_itself_reports_it():
     import torch
 
     assert hardware().cuda_wheel == (torch.version.cuda is not None)
+
+
+@pytest.fixture
+def two_cards(monkeypatch):
+    """A stand-in for the driver, whose cards are named A and B."""
+    answers = {
+        "Init": lambda: None,
+        "Shutdown": lambda: None,
+        "DeviceGetCount": lambda: 2,
+        "DeviceGetHandleByIndex": lambda index: index,
+        "DeviceGetName": lambda card: "AB"[card],
+        "DeviceGetMemoryInfo": lambda card: SimpleNamespace(used=1, total=2),
+        "DeviceGetUtilizationRates": lambda card: SimpleNamespace(gpu=0),
+        "DeviceGetCudaComputeCapability": lambda card: (8, 6),
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(pynvml, f"nvml{name}", answer)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+@pytest.mark.parametrize(
+    ("visible", "names"),
+    [
+        ("1", "B"),
+        ("1, 0", "BA"),
+        ("0,5", "A"),
+        ("0,-1,1", "A"),
+        ("0,0", ""),
+        ("2", ""),
+        ("none", ""),
+        ("", ""),
+    ],
+)
+def test_visible_cards_are_those_that_torch_would_count(two_cards, monkeypatch, visible, names):
+    import torch
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.setattr(torch.cuda, "_raw_device_count_nvml", lambda: 2)
+    assert hardware().cards == tuple(names)
+    assert torch.cuda._device_count_nvml() == len(names)
+
+
+def test_a_card_may_be_named_by_its_uuid(two_cards, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-8932f937")
+    assert len(hardware().cards) == 1
+
+
+def test_a_card_whose_name_is_garbage_still_counts(two_cards, monkeypatch):
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetName", lambda card: b"\xf8\x95".decode())
+    assert hardware().cards == ("NVIDIA card",) * 2
