@@ -147,10 +147,15 @@ class Kit:
             self.remove(path)
             return
         log = str(self.folder / "worker.log")
-        agent = {"Label": NAME, "ProgramArguments": command, "RunAtLoad": True}
-        self.write(
-            path, plistlib.dumps({**agent, "StandardOutPath": log, "StandardErrorPath": log})
-        )
+        agent = {
+            "Label": NAME,
+            "ProgramArguments": command,
+            "RunAtLoad": True,
+            "ProcessType": "Interactive",  # launchd throttles the CPU and disk of any other kind
+            "StandardOutPath": log,
+            "StandardErrorPath": log,
+        }
+        self.write(path, plistlib.dumps(agent))
 
     def autostart_on_linux(self, command: "list[str] | None") -> None:
         config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")

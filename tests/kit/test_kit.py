@@ -1,6 +1,8 @@
 """The worker kit, through its own scripts, from folders with spaces and accents."""
 
+import argparse
 import os
+import plistlib
 import runpy
 import shutil
 import subprocess
@@ -72,6 +74,14 @@ def test_torch_is_chosen_with_only_the_two_packages_that_are_installed_by_then(t
 def test_a_mistake_gets_one_line_and_changes_nothing(sh, tmp_path, words, said):
     (line,) = sh(*words, code=1).splitlines()
     assert said in line and not (tmp_path / "home é").exists()
+
+
+def test_a_macs_launch_agent_is_not_throttled(tmp_path, monkeypatch):
+    monkeypatch.setattr(Path, "home", lambda: tmp_path)
+    options = argparse.Namespace(folder=str(tmp_path), no_env=True, dry_run=False)
+    runpy.run_path(str(CHECKOUT / "worker/kit.py"))["Kit"](options).autostart_on_macos(["python"])
+    agent = plistlib.loads((tmp_path / "Library/LaunchAgents/nbdist-worker.plist").read_bytes())
+    assert (agent["ProgramArguments"], agent["ProcessType"]) == (["python"], "Interactive")
 
 
 def test_autostart_and_the_firewall_rule_each_have_their_undo(sh, tmp_path, monkeypatch):
