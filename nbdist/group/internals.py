@@ -8,7 +8,7 @@ import mmap
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import cache, wraps
 from pathlib import Path
@@ -153,10 +153,18 @@ def init_default_group(backend: str, store: dist.Store, rank: int, size: int) ->
 
 def abort_nccl() -> None:
     """Free whatever is blocked in torch's own NCCL groups. Safe on any thread."""
+    backends: list[Any] = []
     for group in list(c10d._world.pg_map):
-        with suppress(RuntimeError, AttributeError):
-            backend = group._get_backend(torch.device("cuda"))
-            (getattr(backend, "abort", None) or backend._shutdown)()
+        with suppress(RuntimeError):
+            backends.append(group._get_backend(torch.device("cuda")))
+    with suppress(RuntimeError), ExitStack() as stack:
+        # As one NCCL group call, or ranks that abort in different orders wait for each other.
+        if backends and hasattr(backends[0], "_group_start"):
+            backends[0]._group_start()
+            stack.callback(backends[0]._group_end)
+        for backend in backends:
+            with suppress(RuntimeError, AttributeError):
+                (getattr(backend, "abort", None) or backend._shutdown)()
 
 
 def count_nccl_calls() -> int:
