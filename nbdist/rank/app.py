@@ -4,8 +4,10 @@ import json
 import logging
 import os
 import sys
+import threading
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import msgspec
@@ -22,12 +24,30 @@ from nbdist.rank.stream import Stream
 from nbdist.system.home import private_folder
 from nbdist.system.network import LOOPBACK
 from nbdist.wire.jobs import Run
-from nbdist.wire.machines import Booted, RankOrders
+from nbdist.wire.machines import Booted, Ended, RankOrders
 
 
 class RankKernel(IPythonKernel):
     shell_class = Type(RankShell)
     rank: Rank
+    channel: Channel
+    _published = False
+
+    def start(self) -> None:
+        publish = self.iopub_thread.send_multipart
+
+        def note_and_publish(*arguments: Any, **options: Any) -> None:
+            self._published = True
+            publish(*arguments, **options)
+
+        self.iopub_thread.send_multipart = note_and_publish
+        super().start()  # type: ignore[no-untyped-call]
+        # ipykernel asks this of the thread that it does not have, when a cell awaits.
+        self.shell_channel_thread = SimpleNamespace(parent_thread=threading.main_thread())
+
+    @property
+    def _supports_kernel_subshells(self) -> bool:
+        return False
 
     def pre_handler_hook(self) -> None:
         """ipykernel lets Ctrl+C land anywhere in a handler. Here, Interrupts decides."""
@@ -35,26 +55,27 @@ class RankKernel(IPythonKernel):
     def post_handler_hook(self) -> None:
         pass
 
-    def _publish_execute_input(self, *_: Any) -> None:
-        """The agent is the only client, and needs neither this nor the busy status."""
-
     def _publish_status(self, status: str, channel: str, parent: Any = None) -> None:
-        if status == "idle":
-            super()._publish_status(status, channel, parent)  # type: ignore[no-untyped-call]
+        """The agent is the only client, and needs a status only to know that output has ended."""
 
     @contextmanager
     def _cancel_on_sigint(self, future: Any) -> Iterator[None]:
         with self.rank.interrupts.awaiting(future):
             yield
 
-    async def do_execute(  # type: ignore[override]
-        self, code: str, *, cell_meta: dict[str, Any], **_: Any
-    ) -> dict[str, Any]:
-        run = msgspec.convert({**cell_meta["nbdist"], "code": code}, Run)
-        execute: Callable[..., Awaitable[object]] = super().do_execute
-        await self.rank.run(run, lambda: execute(code, False, run.number > 0, None, True))
-        # The outcome has gone by the side channel.
-        return {"status": "ok", "execution_count": run.number}
+    async def execute_request(self, stream: object, ident: object, parent: dict[str, Any]) -> None:
+        """The outcome goes by the side channel, in place of a reply."""
+        code = parent["content"]["code"]
+        run = msgspec.convert({**parent["metadata"]["nbdist"], "code": code}, Run)
+        execute: Callable[..., Awaitable[object]] = self.do_execute
+        finished = await self.rank.run(
+            run, lambda: execute(code, False, run.number > 0, None, True)
+        )
+        published = self._published
+        if published:
+            super()._publish_status("idle", "shell", parent)  # type: ignore[no-untyped-call]
+            self._published = False
+        self.channel.send(Ended(finished, published))
 
 
 class _App(IPKernelApp):
@@ -74,6 +95,12 @@ class _App(IPKernelApp):
     def load_config_file(self, *args: Any, **kwargs: Any) -> None:
         """A rank is the same on every machine, whatever its user's IPython settings are."""
 
+    def init_control(self, context: Any) -> None:
+        super().init_control(context)  # type: ignore[no-untyped-call]
+        # It serves subshells, which a rank has none of, and costs each request a hand-off.
+        self.shell_channel_thread.io_loop.close()
+        self.shell_channel_thread = None
+
     def init_iopub(self, context: Any) -> None:
         context.sndhwm = 0  # at its default, a burst of output is silently dropped
         super().init_iopub(context)  # type: ignore[no-untyped-call]
@@ -83,7 +110,6 @@ def run(orders: RankOrders, channel: Channel) -> None:
     config = Config()
     config.HistoryManager.enabled = False
     config.InteractiveShell.display_page = True
-    config.Kernel._execute_sleep = 0.0
     os.environ["IPYTHONDIR"] = str(private_folder("ipython"))
     app = _App.instance(
         config=config,
@@ -96,9 +122,11 @@ def run(orders: RankOrders, channel: Channel) -> None:
     sys.modules["debugpy"] = None  # type: ignore[assignment]
     app.initialize([])  # type: ignore[no-untyped-call]
     del sys.modules["debugpy"]
+    app.log.setLevel(logging.ERROR)  # or each request's debug records are made, to be dropped
     assert isinstance(sys.stderr, Stream)
     sys.stderr.witness = channel.note_stderr
     info = {**app.get_connection_info(), "key": ""}
     channel.send(Booted(json.dumps(info).encode()))
+    app.kernel.channel = channel
     app.kernel.rank = Rank(orders.start, channel, app.kernel.shell)
     app.start()  # type: ignore[no-untyped-call]

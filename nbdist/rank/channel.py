@@ -12,7 +12,7 @@ from nbdist.system import Family, flush_c_streams
 from nbdist.system.network import LOOPBACK
 from nbdist.wire.frames import frame, read_frame_blocking
 from nbdist.wire.jobs import FromRank, ToRank
-from nbdist.wire.machines import Booted, RankOrders
+from nbdist.wire.machines import Booted, Ended, RankOrders
 from nbdist.wire.message import MAX_MESSAGE, Bytes, Decoder
 
 _read: Decoder[ToRank] = Decoder(ToRank)
@@ -28,14 +28,15 @@ class Channel:
         self._socket.connect((LOOPBACK, orders.port))
         self._socket.sendall(orders.token)
         # A thread does the writing, so that Ctrl+C never lands in the middle of a frame.
-        self._outgoing: SimpleQueue[bytes] = SimpleQueue()
+        self._outgoing: SimpleQueue[list[Bytes]] = SimpleQueue()
         self._handle: Callable[[ToRank, Bytes], None] | None = None
         self._early: list[tuple[ToRank, Bytes]] = []
         self._lock = threading.Lock()
         for target in (self._write, self._listen):
             threading.Thread(target=target, name="nbdist-channel", daemon=True).start()
 
-    def send(self, message: FromRank | Booted, blob: Bytes = b"") -> None:
+    def send(self, message: FromRank | Booted | Ended, blob: Bytes = b"") -> None:
+        """A large blob is not copied."""
         self._outgoing.put(frame(message, blob))
 
     def deliver_to(self, handle: Callable[[ToRank, Bytes], None]) -> None:
@@ -59,7 +60,11 @@ class Channel:
     def _write(self) -> None:
         with suppress(OSError):
             while True:
-                self._socket.sendall(self._outgoing.get())
+                for part in self._outgoing.get():
+                    self._socket.sendall(part)
+                del part  # it may hold a tensor
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)  # so that the listener ends this process
 
     def _listen(self) -> None:
         stream = self._socket.makefile("rb")

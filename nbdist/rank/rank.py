@@ -50,8 +50,8 @@ class Rank:
         self._say_ready(listen)
         channel.deliver_to(self._handle)
 
-    async def run(self, run: j.Run, execute: Callable[[], Awaitable[object]]) -> None:
-        """On the main thread. However it goes, the agent hears Started and then Finished."""
+    async def run(self, run: j.Run, execute: Callable[[], Awaitable[object]]) -> j.Finished:
+        """On the main thread. However it goes, it returns with the job's output flushed."""
         shell = self._shell
         shell.in_cell = run.task is None
         pipe = self._open_pipe(run.job) if run.task else None
@@ -80,8 +80,10 @@ class Rank:
         finished = self._outcome(run, error)
         shell.print_drawn()
         shell.in_cell, shell.shown_error = False, None
+        for stream in self._streams.values():
+            stream.flush()
         self._channel.mark_end_of_output()
-        self._channel.send(finished)
+        return finished
 
     def _prepare(self, run: j.Run) -> None:
         self._member.begin(run.job, run.epoch, run.trace)

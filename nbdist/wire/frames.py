@@ -5,18 +5,20 @@ import struct
 from typing import BinaryIO
 
 from nbdist.errors import ProtocolError
-from nbdist.wire.message import Bytes, Message, encode
+from nbdist.wire.message import SMALL, Bytes, Message, encode
 
-_LENGTHS = struct.Struct("!II")
-
-
-def frame(message: Message, blob: Bytes = b"") -> bytes:
-    body = encode(message)
-    return b"".join((_LENGTHS.pack(len(body), memoryview(blob).nbytes), body, blob))
+LENGTHS = struct.Struct("!II")
 
 
-def _lengths(head: bytes, limit: int) -> tuple[int, int]:
-    body, blob = _LENGTHS.unpack(head)
+def frame(message: Message, blob: Bytes = b"") -> list[Bytes]:
+    """What to write, in order. A large blob is not copied."""
+    body, size = encode(message), memoryview(blob).nbytes
+    head = LENGTHS.pack(len(body), size) + body
+    return [head + blob] if size < SMALL else [head, blob]
+
+
+def read_lengths(head: Bytes, limit: int) -> tuple[int, int]:
+    body, blob = LENGTHS.unpack(head)
     if body + blob > limit:
         raise ProtocolError(f"A frame of {body + blob} bytes is over the limit of {limit}.")
     return body, blob
@@ -24,7 +26,7 @@ def _lengths(head: bytes, limit: int) -> tuple[int, int]:
 
 async def read_frame(reader: asyncio.StreamReader, limit: int) -> tuple[bytes, bytes]:
     """Raises EOFError when the stream ends."""
-    body, blob = _lengths(await reader.readexactly(_LENGTHS.size), limit)
+    body, blob = read_lengths(await reader.readexactly(LENGTHS.size), limit)
     return await reader.readexactly(body), await reader.readexactly(blob)
 
 
@@ -37,5 +39,5 @@ def read_frame_blocking(stream: BinaryIO, limit: int) -> tuple[bytes, bytes]:
             raise EOFError
         return data
 
-    body, blob = _lengths(exactly(_LENGTHS.size), limit)
+    body, blob = read_lengths(exactly(LENGTHS.size), limit)
     return exactly(body), exactly(blob)

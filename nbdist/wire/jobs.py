@@ -131,6 +131,8 @@ class Finished(Message, frozen=True):
     calls_dropped: int = 0
     names: tuple[str, ...] | None = None
     """The rank's variables, if they have changed."""
+    started: float | None = None
+    """Stands in for the Started of a cell that was over in a moment."""
 
 
 # Both ways.

@@ -5,7 +5,7 @@ from typing import Annotated
 import msgspec
 
 from nbdist.wire.group import CanaryPlan, CanaryReady, CanaryResult, System
-from nbdist.wire.jobs import FromRank, Listen, ToRank
+from nbdist.wire.jobs import Finished, FromRank, Listen, ToRank
 from nbdist.wire.keys import KeyPair
 from nbdist.wire.message import Key, Message, Record
 
@@ -162,3 +162,11 @@ class Booted(Message, frozen=True):
     """From a rank to its agent: its kernel's Jupyter connection info, as JSON."""
 
     connection: bytes
+
+
+class Ended(Message, frozen=True):
+    """From a rank to its agent, which passes `finished` on once it has all of the job's output."""
+
+    finished: Finished
+    published: bool
+    """Whether the kernel has published anything. Only then does an idle status follow."""

@@ -12,6 +12,9 @@ PROTOCOL = 1
 CHUNK = 1 << 20
 """The most raw bytes that travel beside one message. Anything larger is cut to this size."""
 
+SMALL = 64 << 10
+"""Below this size, a copy costs less than a message of its own."""
+
 MAX_FRAME = CHUNK + 4096
 """ZMQ drops a connection that announces a larger frame, before it allocates for it."""
 

@@ -130,7 +130,7 @@ class Line:
         self.address: str = (writer.get_extra_info("peername") or ("",))[0]
 
     def say(self, message: Talk) -> None:
-        self._writer.write(frame(message))
+        self._writer.writelines(frame(message))
 
     async def hear(self) -> Talk:
         try:

@@ -4,11 +4,15 @@ import asyncio
 from collections.abc import Callable, Sequence
 
 import zmq
+import zmq.backend
 
 from nbdist.wire.message import Bytes
 
 _BURST = 64  # messages in one go, before other sockets get their turn
-_READABLE = int(zmq.POLLIN)
+# Plain integers and the backend's own calls, since pyzmq's wrappers cost more than a small frame.
+_EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
+_LAST, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
+_send, _receive = zmq.backend.Socket.send, zmq.backend.Socket.recv
 
 
 def new_loop() -> asyncio.AbstractEventLoop:
@@ -42,7 +46,9 @@ class Pump:
         if self.socket.closed:
             return
         try:
-            self.socket.send_multipart(frames, zmq.NOBLOCK, copy=False)
+            for frame in frames[:-1]:
+                _send(self.socket, frame, _MORE, False)
+            _send(self.socket, frames[-1], _LAST, False)
         except zmq.Again:
             pass  # the connection is gone; the link sends it again on the next one
         finally:
@@ -62,10 +68,13 @@ class Pump:
     def _drain(self) -> None:
         self._due = False
         for _ in range(_BURST):
-            if self.socket.closed or not int(self.socket.get(zmq.EVENTS)) & _READABLE:
+            if self.socket.closed or not int(self.socket.get(_EVENTS)) & _READABLE:
                 return
             try:
-                self._arrived(self.socket.recv_multipart(zmq.NOBLOCK, copy=False))
+                frames = [_receive(self.socket, _LAST, False)]
+                while frames[-1].more:
+                    frames.append(_receive(self.socket, _LAST, False))
+                self._arrived(frames)
             except BaseException:
                 self.check()
                 raise

@@ -8,14 +8,11 @@ from typing import TypeVar
 import msgspec
 
 from nbdist.errors import ProtocolError, TransferError
-from nbdist.wire.message import CHUNK, Bytes
+from nbdist.wire.message import CHUNK, SMALL, Bytes
 from nbdist.wire.pipe import Pipe
 
 MAX_MANIFEST = 128 << 20
 """The most bytes that may describe one transfer. Tensors, arrays and files do not count."""
-
-SMALL = 64 << 10
-"""Below this size, a copy costs less than a message of its own."""
 
 _T = TypeVar("_T")
 

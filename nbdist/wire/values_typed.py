@@ -15,8 +15,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from nbdist.errors import TransferError
+from nbdist.wire.message import SMALL
 from nbdist.wire.values_blocks import Count, Flat
-from nbdist.wire.values_stream import MAX_MANIFEST, SMALL, too_many_parts
+from nbdist.wire.values_stream import MAX_MANIFEST, too_many_parts
 
 MAX_DEPTH = 100
 """How deeply containers may lie within each other."""

@@ -3,8 +3,9 @@
 import asyncio
 import hmac
 import secrets
+import socket
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,17 +56,21 @@ class Agent:
         self._dropping: set[int] = set()
         self._canary: Canary | None = None
         self._awake: ExitStack | None = None
+        self._callers: set[asyncio.Task[None]] = set()
 
     @property
     def serving(self) -> bool:
         return bool(self._session)
 
     async def open(self) -> None:
-        self._server = await asyncio.start_server(self._admit_rank, LOOPBACK, 0, limit=1 << 21)
+        self._server = socket.create_server((LOOPBACK, 0), backlog=512)
+        self._server.setblocking(False)
+        asyncio.get_running_loop().add_reader(self._server, self._accept)
         psutil.cpu_percent()  # it reports the use since the call before
 
     async def close(self) -> None:
         self.end_session("The worker is stopping.")
+        asyncio.get_running_loop().remove_reader(self._server)
         self._server.close()
         self.beat()
 
@@ -136,7 +141,7 @@ class Agent:
             self._console.say(f"A rank {how}.")
             self._send(m.Exited(start.process, how, stderr))
 
-        port = self._server.sockets[0].getsockname()[1]
+        port = self._server.getsockname()[1]
         orders = m.RankOrders(start, port, b"\0" + secrets.token_bytes(TOKEN_SIZE - 1))
         self._console.say(f"Starting {start.siblings} rank{'s' * (start.siblings > 1)}...")
         try:
@@ -167,17 +172,28 @@ class Agent:
             self._canary.stop()
             self._canary = None
 
-    async def _admit_rank(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    def _accept(self) -> None:
+        with suppress(OSError):  # the caller has hung up already
+            caller = asyncio.ensure_future(self._admit_rank(self._server.accept()[0]))
+            self._callers.add(caller)
+            caller.add_done_callback(self._callers.discard)
+
+    async def _admit_rank(self, connection: socket.socket) -> None:
         """Any user of this machine can connect here, but only a rank has its token."""
-        try:
-            token = await asyncio.wait_for(reader.readexactly(TOKEN_SIZE), 30)
-            for rank in list(self._ranks.values()):
+        with ExitStack() as stack, suppress(OSError, asyncio.TimeoutError):
+            stack.enter_context(connection).setblocking(False)
+            token = await asyncio.wait_for(_read_token(connection), 30)
+            for rank in self._ranks.values():
                 if hmac.compare_digest(token, rank.token):
-                    await rank.converse(reader, writer)
-        except (EOFError, OSError, asyncio.TimeoutError, asyncio.CancelledError):
-            pass  # a rank's end is reported when its process exits
-        finally:
-            writer.close()
+                    stack.pop_all()
+                    rank.channel.open(connection)
+
+
+async def _read_token(connection: socket.socket) -> bytes:
+    token, receive = b"", asyncio.get_running_loop().sock_recv
+    while len(token) < TOKEN_SIZE and (more := await receive(connection, TOKEN_SIZE - len(token))):
+        token += more
+    return token
 
 
 def _usage() -> m.Usage:

@@ -56,6 +56,10 @@ class Kernel:
         self._job = run.job
         self._executing = self._send(self._shell, "execute_request", content, {"nbdist": terms})
 
+    def expect_nothing(self) -> None:
+        """The last Run has ended without a word on the kernel's sockets."""
+        self._executing = None
+
     def ask(self, question: Question) -> None:
         self._questions[self._send(self._shell, question.kind, question.content)] = question.id
 

@@ -1,8 +1,8 @@
 """One rank's process, as its agent sees it.
 
 A rank speaks on four paths: its kernel's sockets, descriptors 1 and 2, and a side channel that
-works while the kernel is busy. This merges them into one stream, in which a job's output comes
-between its Started and its Finished.
+works while the kernel is busy. This merges them into one stream, in which all of a job's
+output comes before its Finished.
 """
 
 import asyncio
@@ -18,13 +18,14 @@ from typing import Literal
 
 import msgspec
 import zmq
+from msgspec.structs import replace
 
 from nbdist.system import Family
 from nbdist.system.python import python_module
 from nbdist.wire import jobs as j
-from nbdist.wire.frames import frame, read_frame
-from nbdist.wire.machines import Booted, RankOrders
-from nbdist.wire.message import CHUNK, MAX_MESSAGE, Bytes, Decoder
+from nbdist.wire.machines import Booted, Ended, RankOrders
+from nbdist.wire.message import CHUNK, Bytes, Decoder
+from nbdist.worker.channel import Channel
 from nbdist.worker.kernel import Kernel
 from nbdist.worker.native import Note, drain, post
 from nbdist.worker.warden import Warden
@@ -36,7 +37,7 @@ _TAIL = 10_000  # characters of stderr kept to explain a death
 _GLOO_CHATTER = re.compile(r"\[Gloo\] Rank \d+ is connected to \d+ peer ranks\..*\n")
 
 _Stream = Literal["stdout", "stderr"]
-_read: Decoder[j.FromRank | Booted] = Decoder(j.FromRank | Booted)
+_read: Decoder[j.FromRank | Booted | Ended] = Decoder(j.FromRank | Booted | Ended)
 
 
 class RankProcess:
@@ -54,11 +55,11 @@ class RankProcess:
         self._pass_on, self._exited = report, exited
         self._loop = asyncio.get_running_loop()
         self._kernel: Kernel | None = None
-        self._side: asyncio.StreamWriter | None = None
-        self._unsent: list[bytes] = []
+        self.channel = Channel(lambda body, blob: self._heard(_read(body), blob))
         self._stopped = self._ready = False
         self._run: j.Run | None = None
         self._started = self._interrupt_due = False
+        self._unannounced: tuple[j.Started, asyncio.TimerHandle] | None = None
         self._held: j.Ready | j.Finished | None = None
         self._open: set[_Stream] = {"stdout", "stderr"}
         self._unmarked: set[_Stream] = set()
@@ -91,8 +92,7 @@ class RankProcess:
             self._warden.end(self._family)
         if self._kernel is not None:
             self._kernel.close()
-        if self._side is not None:
-            self._side.close()
+        self.channel.close()
 
     def handle(self, message: j.ToRank, blob: Bytes) -> None:
         kernel, run = self._kernel, self._run
@@ -104,7 +104,7 @@ class RankProcess:
             case j.Interrupt() if run and run.job == message.job:
                 self._interrupt_due = True
                 if not self._started:
-                    self._tell(message)
+                    self.channel.send(message)
                 self._interrupt()
             case j.Input() if kernel:
                 if run and run.job == message.job:
@@ -114,24 +114,7 @@ class RankProcess:
             case j.Comm() if kernel:
                 kernel.tell(message)
             case _:
-                self._tell(message, blob)
-
-    async def converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """Serve the side channel until it ends."""
-        self._side = writer
-        writer.writelines(self._unsent or [b""])
-        self._unsent.clear()
-        while True:
-            body, blob = await read_frame(reader, MAX_MESSAGE)
-            if self._stopped:
-                return
-            self._heard(_read(body), blob)
-
-    def _tell(self, message: j.ToRank, blob: Bytes = b"") -> None:
-        if self._side is None:
-            self._unsent.append(frame(message, blob))
-        elif not self._side.is_closing():
-            self._side.write(frame(message, blob))
+                self.channel.send(message, blob)
 
     def _interrupt(self) -> None:
         """Only once the job has started, so that the signal cannot land between two jobs."""
@@ -139,10 +122,10 @@ class RankProcess:
             self._interrupt_due = False
             if self._run.task is None:
                 self._family.interrupt()
-            self._tell(j.Interrupt(self._run.job))
+            self.channel.send(j.Interrupt(self._run.job))
 
-    def _heard(self, message: j.FromRank | Booted, blob: Bytes) -> None:
-        job = self._run and self._run.job
+    def _heard(self, message: j.FromRank | Booted | Ended, blob: Bytes) -> None:
+        run = self._run
         match message:
             case Booted():
                 self._kernel = Kernel(
@@ -151,15 +134,31 @@ class RankProcess:
             case j.Ready() if not self._ready:
                 self._held = message
                 self._release()
-            case j.Finished() if message.job == job:
-                self._held = message
+            case Ended():
+                self._held = replace(message.finished, started=self._withdraw_start())
+                if self._kernel is not None and not message.published:
+                    self._kernel.expect_nothing()
                 self._release()
-            case j.Started() if message.job == job:
+            case j.Started() if run and message.job == run.job:
                 self._started = True
-                self._report(message)
+                self._unannounced = message, self._loop.call_later(_BATCH, self._announce_start)
+                if run.task is not None:  # whose data waits for it
+                    self._announce_start()
                 self._interrupt()
             case _:
                 self._report(message, blob)
+
+    def _announce_start(self) -> None:
+        """A cell's Started waits a moment, so that a quick cell costs a single message."""
+        if self._run is not None and (started := self._withdraw_start()) is not None:
+            self._report(j.Started(self._run.job, started))
+
+    def _withdraw_start(self) -> float | None:
+        unannounced, self._unannounced = self._unannounced, None
+        if unannounced is None:
+            return None
+        unannounced[1].cancel()
+        return unannounced[0].time
 
     def _release(self) -> None:
         """Pass on a Ready once the kernel can be heard, and a Finished once all is heard."""

@@ -37,7 +37,7 @@ class Warden:
         from nbdist.wire.frames import frame
         from nbdist.wire.pairing import Farewell
 
-        self._order(f"farewell {address} {port} {frame(Farewell(agent)).hex()}")
+        self._order(f"farewell {address} {port} {b''.join(frame(Farewell(agent))).hex()}")
 
     def close(self) -> None:
         self._order("farewell")

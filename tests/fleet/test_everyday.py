@@ -1,6 +1,8 @@
 """What works in a local cell works on a rank."""
 
+import random
 import re
+import time
 from pathlib import Path
 
 import psutil
@@ -30,6 +32,15 @@ def test_output_arrives_while_the_cell_runs(cluster):
     until(cell, lambda result: [rank.stdout for rank in result.ranks] == ["early 0\n", "early 1\n"])
     cell.interrupt()
     cell.wait(check=False)
+
+
+def test_quick_cells_keep_their_own_output_and_time_whether_or_not_they_have_any(cluster):
+    cells = {"pass": 0, "print(1)": 1, "2": 1, "import os; _ = os.write(1, b'3')": 1}
+    for code in random.Random(0).choices(list(cells), k=120):
+        before = time.time()
+        for rank in cluster.run(code).ranks:
+            assert len(rank.outputs) == cells[code], code
+            assert before - 1 < rank.started <= rank.started + rank.seconds < time.time() + 1
 
 
 def test_progress_bars_take_one_line(cluster):

@@ -76,7 +76,10 @@ PARSERS = {
     "down": (Decoder(m.Down), encode(m.ToRanks((1, 2), j.Run(1, 2, "code")))),
     "aside": (Decoder(m.Aside), encode(m.Hello(1, b"a", "n", "Linux", ("cpu",), (), "/", b"", 0))),
     "pairing": (Decoder(p.Talk), encode(p.Knock(1, bytes(32), "name"))),
-    "frame": (lambda data: read_frame_blocking(io.BytesIO(data), 1024), frame(p.NeedsCode(), b"x")),
+    "frame": (
+        lambda data: read_frame_blocking(io.BytesIO(data), 1024),
+        frame(p.NeedsCode(), b"x")[0],
+    ),
     "link": (through_a_link, b"".join(aside(b"body"))),
     "native": (lambda data: list(Reader(TOKEN).feed(data)), b"a\xc3\xa9" + TOKEN + b"\2hi" + b"z"),
     "output": (shown("display_data"), DISPLAY),

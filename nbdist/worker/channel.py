@@ -1,0 +1,103 @@
+"""The agent's end of a rank's side channel. Unlike asyncio's streams, it copies no blob."""
+
+import asyncio
+import socket
+from collections import deque
+from collections.abc import Callable, Iterator
+
+from nbdist.wire.frames import LENGTHS, frame, read_lengths
+from nbdist.wire.message import MAX_MESSAGE, Bytes, Message
+
+
+class Channel:
+    """`heard` gets each frame's message and blob. What is sent before `open` waits for it."""
+
+    def __init__(self, heard: Callable[[memoryview, memoryview], None]) -> None:
+        self._heard = heard
+        self._loop = asyncio.get_running_loop()
+        self._socket: socket.socket | None = None
+        self._closed = False
+        self._unsent = deque[memoryview]()
+        self._targets = self._frames()
+        self._unfilled = next(self._targets)
+
+    def open(self, connection: socket.socket) -> None:
+        """Takes over a socket that does not block."""
+        if self._closed or self._socket is not None:
+            connection.close()
+            return
+        self._socket = connection
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        self._loop.add_reader(connection, self._read, connection)
+        self._start_writing()
+
+    def send(self, message: Message, blob: Bytes = b"") -> None:
+        if not self._closed:
+            idle = not self._unsent
+            self._unsent.extend(memoryview(part).cast("B") for part in frame(message, blob))
+            if idle:
+                self._start_writing()
+
+    def close(self) -> None:
+        """A rank's end is reported when its process exits, so this tells nobody."""
+        connection, self._socket, self._closed = self._socket, None, True
+        self._unsent.clear()
+        if connection is not None:
+            self._loop.remove_reader(connection)
+            self._loop.remove_writer(connection)
+            connection.close()
+
+    def _start_writing(self) -> None:
+        if self._socket is not None:
+            self._write(self._socket)
+            if self._unsent:
+                self._loop.add_writer(self._socket, self._go_on_writing, self._socket)
+
+    def _go_on_writing(self, connection: socket.socket) -> None:
+        self._write(connection)
+        if not self._unsent:
+            self._loop.remove_writer(connection)
+
+    def _write(self, connection: socket.socket) -> None:
+        unsent = self._unsent
+        try:
+            while unsent:
+                unsent[0] = unsent[0][connection.send(unsent[0]) :]
+                if unsent[0]:
+                    return
+                unsent.popleft()
+        except BlockingIOError:
+            pass
+        except OSError:  # the rank is gone, but what it said last may still be unread
+            unsent.clear()
+
+    def _read(self, connection: socket.socket) -> None:
+        for _ in range(2):  # a frame's lengths, and its content
+            try:
+                count = connection.recv_into(self._unfilled)
+            except BlockingIOError:
+                return
+            except OSError:
+                count = 0
+            if not count:
+                self.close()
+                return
+            self._unfilled = self._unfilled[count:]
+            try:
+                while not self._unfilled:
+                    self._unfilled = next(self._targets)
+            except Exception:
+                self.close()  # which ends the rank; one that cannot be heard would hang its cells
+                raise
+            if self._closed:
+                return
+
+    def _frames(self) -> Iterator[memoryview]:
+        """Memory for the stream to fill, piece by piece."""
+        head = memoryview(bytearray(LENGTHS.size))
+        while True:
+            yield head
+            body, blob = read_lengths(head, MAX_MESSAGE)
+            content = memoryview(bytearray(body + blob))
+            yield content
+            self._heard(content[:body], content[body:])
