@@ -23,11 +23,11 @@ from torch.distributed.constants import default_pg_timeout
 from nbdist.errors import UsageError
 from nbdist.group import choice, internals
 from nbdist.group.build import probe
+from nbdist.launch.canary import try_gloo
 from nbdist.launch.linking import Links
 from nbdist.launch.meeting import Meeting
 from nbdist.launch.repairs import say
 from nbdist.launch.stores import open_file_store, read_file_url
-from nbdist.launch.trial import try_gloo
 from nbdist.system import network
 from nbdist.wire.group import Build
 from nbdist.wire.message import Record, one_line

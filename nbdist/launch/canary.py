@@ -1,7 +1,6 @@
 """Proves Gloo between a script's machines, in throw-away processes, before the ranks rely on it."""
 
 import os
-import sys
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,12 +10,13 @@ import msgspec
 
 from nbdist.launch.meeting import Meeting
 from nbdist.system import Family
+from nbdist.system.python import python_module
 from nbdist.wire.group import CanaryPlan, CanaryReady, CanaryResult
 
 T = TypeVar("T")
 
-_CANARY_PORTS = ("49152", "65535")
-_CANARY_START, _CANARY_TRIAL = 180.0, 20.0
+_PORTS = ("49152", "65535")
+_START, _TRIAL = 180.0, 20.0
 
 
 def try_gloo(meeting: Meeting, machines: Sequence[str], addresses: Sequence[str]) -> str | None:
@@ -39,23 +39,28 @@ def try_gloo(meeting: Meeting, machines: Sequence[str], addresses: Sequence[str]
 
 class _Canary:
     def __init__(self, alone: bool) -> None:
-        argv = [sys.executable, "-m", "nbdist.group.canary", *(() if alone else _CANARY_PORTS)]
+        argv = python_module("nbdist.group.canary", *(() if alone else _PORTS))
         self._family = Family(argv, os.environ, os.getcwd())
+        assert self._family.process.stderr
+        # Or a torch that logs a lot would fill the pipe, and stop.
+        self._drain = threading.Thread(target=self._family.process.stderr.read, daemon=True)
+        self._drain.start()
 
     def port(self) -> int:
-        ready = self._read(CanaryReady, _CANARY_START)
+        ready = self._read(CanaryReady, _START)
         return ready.port if ready else 0
 
     def run(self, plan: CanaryPlan) -> str:
         assert self._family.process.stdin
         with suppress(OSError):
             self._family.process.stdin.write(msgspec.json.encode(plan) + b"\n")
-        result = self._read(CanaryResult, _CANARY_TRIAL)
+        result = self._read(CanaryResult, _TRIAL)
         return (result.failure or "") if result else "it hung or crashed"
 
     def end(self) -> None:
         with self._family.process:
             self._family.end()
+            self._drain.join()
 
     def _read(self, kind: type[T], seconds: float) -> T | None:
         assert self._family.process.stdout

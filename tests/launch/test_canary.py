@@ -1,0 +1,28 @@
+"""The canary as a script's ranks run it, on one machine."""
+
+from datetime import timedelta
+
+import pytest
+import torch.distributed as dist
+
+from nbdist.launch import canary
+from nbdist.launch.meeting import Meeting
+
+pytestmark = pytest.mark.slow
+
+
+def try_gloo():
+    meeting = Meeting(dist.HashStore(), 0, 1, timedelta(seconds=60))
+    return canary.try_gloo(meeting, ["laptop"], ["127.0.0.1"])
+
+
+def test_a_file_in_the_work_folder_does_not_stand_in_for_a_module(tmp_path, monkeypatch):
+    (tmp_path / "queue.py").write_text("raise SystemExit")
+    monkeypatch.chdir(tmp_path)
+    assert try_gloo() is None
+
+
+def test_a_canary_that_logs_more_than_a_pipe_holds_still_passes(monkeypatch):
+    monkeypatch.setenv("PYTHONVERBOSE", "1")
+    monkeypatch.setattr(canary, "_START", 60.0)
+    assert try_gloo() is None
