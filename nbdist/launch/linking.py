@@ -4,10 +4,11 @@ import hmac
 import queue
 import secrets
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from nbdist.errors import FleetError
+from nbdist.group.choice import Routes
 from nbdist.group.member import Member
 from nbdist.launch.lookout import Lookout
 from nbdist.launch.meeting import Meeting
@@ -51,15 +52,9 @@ class Links:
 
     def form(self, engine: Engine, addresses: tuple[str, ...], timeout: float) -> None:
         """Make the guard torch's default group."""
-        for rank, routes in enumerate(self.routes):
-            for route in routes:
-                if not (route.dialled or self._dialled(route.peer, rank)):
-                    raise FleetError(
-                        f"Neither {self._machines[rank]} nor {self._machines[route.peer]} can "
-                        "connect to the other. Allow Python through the firewall on one of them."
-                    )
+        dials = plan_dials(self._meeting.rank, self.routes, self._machines, addresses)
         self._lookout = Lookout(
-            self._lifelines(),
+            self._lifelines(dials),
             self._meeting.rank,
             self._machines,
             timeout,
@@ -87,23 +82,19 @@ class Links:
                     raise FleetError(answer.reason)
                 return answer.routes
 
-    def _dialled(self, rank: int, peer: int) -> str | None:
-        return next(route.dialled for route in self.routes[rank] if route.peer == peer)
-
-    def _lifelines(self) -> dict[int, socket.socket]:
-        """One connection to each peer, made in a direction that is known to be open."""
+    def _lifelines(self, dials: Mapping[int, str]) -> dict[int, socket.socket]:
+        """One connection to each peer: those of `dials` are dialled, and the others dial us."""
         me, lifelines = self._meeting.rank, dict[int, socket.socket]()
         with network.listen(self._listen, None) as door:
             door.settimeout(_DIAL)
             mine = door.getsockname()[1], secrets.token_bytes(_TOKEN)
             doors = self._meeting.exchange(mine, tuple[int, bytes])
             try:
-                for route in self.routes[me]:
-                    if route.dialled and (me < route.peer or not self._dialled(route.peer, me)):
-                        lifeline = lifelines[route.peer] = socket.socket()
-                        lifeline.settimeout(_DIAL)
-                        lifeline.connect((route.dialled, doors[route.peer][0]))
-                        lifeline.sendall(doors[me][1])
+                for target, address in dials.items():
+                    lifeline = lifelines[target] = socket.socket()
+                    lifeline.settimeout(_DIAL)
+                    lifeline.connect((address, doors[target][0]))
+                    lifeline.sendall(doors[me][1])
                 while len(lifelines) < self._meeting.size - 1:
                     lifeline, _ = door.accept()
                     if (peer := _caller(lifeline, [token for _, token in doors])) is None:
@@ -113,6 +104,30 @@ class Links:
             except OSError as error:
                 raise FleetError(f"Rank {me} lost another rank while linking: {error}") from None
         return lifelines
+
+
+def plan_dials(
+    me: int, routes: Routes, machines: Sequence[str], addresses: Sequence[str]
+) -> dict[int, str]:
+    """Whom this rank dials, and where, so that each pair has one connection by an open way."""
+    listed = {(rank, r.peer): r.dialled for rank, own in enumerate(routes) for r in own}
+
+    def way(rank: int, peer: int) -> str | None:
+        # A large group lists only some of the routes that are open.
+        usual = network.LOOPBACK if machines[rank] == machines[peer] else addresses[peer]
+        return listed.get((rank, peer), usual)
+
+    for rank, peer in listed:
+        if not (way(rank, peer) or way(peer, rank)):
+            raise FleetError(
+                f"Neither {machines[rank]} nor {machines[peer]} can connect to the other. "
+                "Allow Python through the firewall on one of them."
+            )
+    return {
+        peer: address
+        for peer in range(len(machines))
+        if peer != me and (address := way(me, peer)) and (me < peer or not way(peer, me))
+    }
 
 
 def _caller(connection: socket.socket, tokens: Sequence[bytes]) -> int | None:
