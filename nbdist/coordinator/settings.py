@@ -3,10 +3,11 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, cast
+from typing import cast, get_args
 
 from nbdist.errors import UsageError
 from nbdist.flags import nearest, read_numbers
+from nbdist.group.choice import Backend
 from nbdist.system.devices import Devices, hardware, pick
 from nbdist.system.network import LOOPBACK, addresses
 from nbdist.wire.address import check_port, read_address
@@ -14,8 +15,7 @@ from nbdist.wire.jobs import Listen
 from nbdist.wire.machines import DEFAULT_PORT, PORTS
 from nbdist.wire.pairing import new_code, read_code
 
-Backend = Literal["auto", "gloo", "nccl", "zmq"]
-BACKENDS = ("auto", "gloo", "nccl", "zmq")
+BACKENDS = get_args(Backend)
 EVERY_ADDRESS = "0.0.0.0"
 
 

@@ -7,13 +7,12 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-import psutil
-
 from nbdist.system import NAME
+from nbdist.system.firewall import firewall_commands
 from nbdist.system.gpus import Driver, Gpu
 
-_RULE = 'name="nbdist"'
-_PRIVATE = ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16")
+firewall = firewall_commands
+"""As the worker kit asks for it."""
 
 
 def python() -> str:
@@ -55,38 +54,6 @@ def install_torch(build: str) -> list[list[str]]:
 
 def install_torch_lines(build: str) -> tuple[str, ...]:
     return tuple(" ".join([python(), *arguments]) for arguments in install_torch(build))
-
-
-def firewall(ports: range, *, allow: bool = True) -> tuple[str, ...]:
-    """Lets in connections from private networks, or takes that back. Needs an administrator."""
-    # Gloo's ports cannot be chosen, so where a rule can name a program it does.
-    program = _real_interpreter()
-    if NAME == "Windows":
-        rule = f'{_RULE} dir=in program="{program}"'
-        if not allow:
-            return (f"netsh advfirewall firewall delete rule {rule}",)
-        scope = "action=allow protocol=TCP profile=private remoteip=localsubnet"
-        return (f"netsh advfirewall firewall add rule {rule} {scope}",)
-    if NAME == "macOS":
-        tool = "sudo /usr/libexec/ApplicationFirewall/socketfilterfw"
-        verbs = ("--add", "--unblockapp") if allow else ("--remove",)
-        return tuple(f"{tool} {verb} {shlex.quote(program)}" for verb in verbs)
-    if shutil.which("firewall-cmd"):
-        verb = f"sudo firewall-cmd --permanent --{'add' if allow else 'remove'}-rich-rule"
-        accept = f"port port={ports[0]}-{ports[-1]} protocol=tcp accept"
-        rules = [f"{verb} 'rule family=ipv4 source address={net} {accept}'" for net in _PRIVATE]
-        return (*rules, "sudo firewall-cmd --reload")
-    verb = "sudo ufw allow" if allow else "sudo ufw delete allow"
-    return tuple(f"{verb} from {n} to any port {ports[0]}:{ports[-1]} proto tcp" for n in _PRIVATE)
-
-
-def _real_interpreter() -> str:
-    """A virtual environment's python.exe, like a framework's python, only starts this one."""
-    if sys.platform == "win32":
-        import _winapi
-
-        return _winapi.GetModuleFileName(0)
-    return psutil.Process().exe()
 
 
 def unset(names: Sequence[str]) -> tuple[str, tuple[str, ...]]:

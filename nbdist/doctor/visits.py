@@ -14,8 +14,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from nbdist.doctor import fixes, machine
+from nbdist.doctor import machine
 from nbdist.system import network
+from nbdist.system.firewall import firewall_commands
 from nbdist.wire.machines import PORTS
 from nbdist.wire.message import CHUNK
 
@@ -49,7 +50,7 @@ def open_port(address: str, first: int, last: int) -> dict[str, Any]:
         "addresses": (address,) if address == network.LOOPBACK else network.addresses(),
         "port": port,
         "token": token,
-        "firewall": fixes.firewall(range(last + 1 - PORTS, last + 1)),
+        "firewall": firewall_commands(range(last + 1 - PORTS, last + 1)),
     }
 
 

@@ -7,10 +7,12 @@ from typing import Literal
 
 from nbdist.errors import FleetError
 from nbdist.group.wording import name_ranks
+from nbdist.system.firewall import firewall_advice
 from nbdist.system.network import LOOPBACK
 from nbdist.wire.group import Build, Engine, Route
 
-Asked = Literal["auto", "gloo", "zmq", "nccl"]
+Backend = Literal["auto", "gloo", "nccl", "zmq"]
+"""What --backend may ask for."""
 Routes = Sequence[Sequence[Route]]
 
 
@@ -25,7 +27,7 @@ class Choice:
 
 
 def choose(
-    asked: Asked,
+    asked: Backend,
     builds: Sequence[Build],
     machines: Sequence[str],
     devices: Sequence[str],
@@ -55,7 +57,7 @@ def choose(
     return Choice("gloo", why, addresses, canary)
 
 
-def after_canary(asked: Asked, choice: Choice, failure: str | None) -> Choice:
+def after_canary(asked: Backend, choice: Choice, failure: str | None) -> Choice:
     if failure is None:
         return replace(choice, canary=False)
     first_line = (failure.strip().splitlines() or ["no reason given"])[0].rstrip(".")
@@ -89,18 +91,18 @@ def notes(
         system = builds[machines.index(machine)].system
         found.append(
             f"{machine} accepts no connections from other machines. To let it, "
-            + _firewall_rule(system, ports)
+            + firewall_advice(system, ports)
         )
     return found
 
 
-def _without_gloo(asked: Asked, obstacle: str, addresses: tuple[str, ...]) -> Choice:
+def _without_gloo(asked: Backend, obstacle: str, addresses: tuple[str, ...]) -> Choice:
     if asked == "gloo":
         raise _refusal(asked, obstacle)
     return Choice("zmq", f"Gloo cannot work here: {obstacle}.", addresses, False)
 
 
-def _refusal(asked: Asked, obstacle: str) -> FleetError:
+def _refusal(asked: Backend, obstacle: str) -> FleetError:
     return FleetError(
         f"--backend {asked} cannot work on this fleet: {obstacle}.\n"
         "Leave --backend out, and the fleet gets an engine that does."
@@ -154,17 +156,3 @@ def _addresses(machines: Sequence[str], routes: Routes) -> tuple[str, ...]:
 def _closed(machines: Sequence[str], routes: Routes) -> list[str]:
     seen = _seen(machines, routes)
     return [machine for machine, addresses in seen.items() if not addresses and len(seen) > 1]
-
-
-def _firewall_rule(system: str, ports: range | None) -> str:
-    if system == "macOS":
-        return "allow Python under System Settings > Network > Firewall > Options."
-    if ports is None:
-        return "allow inbound TCP connections to Python in its firewall."
-    first, last = ports.start, ports.stop - 1
-    if system == "Windows":
-        return (
-            "run there, as administrator:  netsh advfirewall firewall add rule name=nbdist dir=in "
-            f"action=allow protocol=TCP localport={first}-{last} profile=private"
-        )
-    return f"open TCP ports {first}-{last} there, as with:  sudo ufw allow {first}:{last}/tcp"
