@@ -1,5 +1,6 @@
 """The commands: each parses its arguments, calls the library, and prints."""
 
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module, metadata
@@ -38,4 +39,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except NbdistError as error:
         print(error, file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
     return 0

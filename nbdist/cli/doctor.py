@@ -2,14 +2,12 @@
 
 import dataclasses
 import json
-import sys
 
-from nbdist.doctor import fixes, machine, network
+from nbdist.doctor import machine, network
 from nbdist.doctor.findings import findings_text, summary
-from nbdist.errors import UsageError
 from nbdist.flags import Parser
+from nbdist.system.firewall import firewall_commands
 from nbdist.system.network import machine_name
-from nbdist.system.streams import replace_unprintable
 from nbdist.wire.address import check_port, read_address
 from nbdist.wire.machines import DEFAULT_PORT, PORTS
 
@@ -32,18 +30,13 @@ def parser() -> Parser:
 
 
 def main(argv: list[str]) -> int:
-    replace_unprintable()
-    try:
-        flags = parser().read(argv)
-        if flags.host is not None:
-            host, port = read_address(flags.host, flags.port)
-        else:
-            host, port = "", check_port(DEFAULT_PORT if flags.port is None else flags.port)
-    except UsageError as error:
-        print(error, file=sys.stderr)
-        return 2
+    flags = parser().read(argv)
+    if flags.host is not None:
+        host, port = read_address(flags.host, flags.port)
+    else:
+        host, port = "", check_port(DEFAULT_PORT if flags.port is None else flags.port)
     if flags.firewall:
-        rules = fixes.firewall(range(port, port + PORTS))
+        rules = firewall_commands(range(port, port + PORTS))
         print(json.dumps(rules) if flags.json else "\n".join(rules))
         return 0
     checks = machine.own_checks()

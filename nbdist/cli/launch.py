@@ -35,8 +35,6 @@ def run(argv: list[str]) -> int:
         return 1
     except SignalException as stop:
         return 128 + stop.sigval
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
     except NbdistError:
         raise
     except (RendezvousError, DistError) as error:

@@ -1,6 +1,9 @@
+import signal
+
 import pytest
 
 from nbdist.cli import main
+from nbdist.doctor import machine
 
 
 def test_lessons_are_copied_and_a_students_edits_are_kept(tmp_path, capsys):
@@ -30,3 +33,8 @@ def test_a_mistyped_command_gets_one_line(argv, says, capsys):
     assert main(argv.split()) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert says in line
+
+
+def test_ctrl_c_ends_a_command_without_a_traceback(monkeypatch):
+    monkeypatch.setattr(machine, "run", lambda _: signal.raise_signal(signal.SIGINT))
+    assert main(["doctor"]) == 130

@@ -9,12 +9,12 @@ import threading
 import msgspec
 import pytest
 
-from nbdist.cli.doctor import main
+from nbdist.cli import main
 from nbdist.doctor import machine, software
 from nbdist.doctor.findings import Finding, findings_text
 from tests.lab import Network
 
-DOCTOR = "import sys; from nbdist.cli.doctor import main; sys.exit(main(sys.argv[1:]))"
+DOCTOR = "import sys; from nbdist.cli import main; sys.exit(main(['doctor', *sys.argv[1:]]))"
 LISTEN = """
 import socket, sys
 servers = [socket.create_server(("", int(port))) for port in sys.argv[2:]]
@@ -204,6 +204,6 @@ def test_a_check_that_fails_or_hangs_costs_no_other_its_findings():
     [(["--hots", "x"], "--host?"), (["--host", "192.168.1"], "whole"), (["--port", "0"], "range")],
 )
 def test_a_mistyped_command_gets_one_line(flags, said, capsys):
-    assert main(flags) == 2
+    assert main(["doctor", *flags]) == 2
     out, error = capsys.readouterr()
     assert not out and said in error and error.count("\n") == 1
