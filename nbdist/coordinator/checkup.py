@@ -1,10 +1,9 @@
 """The doctor's round of a whole fleet: each machine's findings, and who can reach whom."""
 
-import queue
-import threading
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import msgspec
@@ -12,7 +11,7 @@ import msgspec
 from nbdist.coordinator.records import Status
 from nbdist.doctor import machine, visits
 from nbdist.doctor.findings import Finding, findings_text, summary
-from nbdist.errors import NbdistError
+from nbdist.doctor.patience import side_by_side
 from nbdist.system.network import machine_name
 from nbdist.wire.jobs import Listen
 from nbdist.wire.message import one_line
@@ -99,32 +98,20 @@ class _Round:
         patience: float = CALL_PATIENCE,
     ) -> dict[str, _T]:
         """On several machines at once. One that fails or is late is left out from then on."""
-        answers: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
 
-        def visit(name: str) -> None:
-            try:
-                answers.put(
-                    (name, msgspec.convert(self._on(name, function, arguments[name]), kind))
-                )
-            except (NbdistError, OSError, msgspec.ValidationError) as error:
-                answers.put((name, error))
+        def visit(name: str) -> _T:
+            return msgspec.convert(self._on(name, function, arguments[name]), kind)
 
-        waiting = {name for name in arguments if name not in self.lost}
-        for name in waiting:
-            threading.Thread(target=visit, args=(name,), name="nbdist-doctor", daemon=True).start()
+        calls = {name: partial(visit, name) for name in arguments if name not in self.lost}
+        answers = side_by_side(calls, patience)
+        for name in calls.keys() - answers.keys():
+            self.lost[name] = f"it did not answer within {patience:g} s"
         results = {}
-        deadline = time.monotonic() + patience
-        while waiting and time.monotonic() < deadline:
-            try:
-                name, answer = answers.get(timeout=0.1)
-            except queue.Empty:
-                continue
-            waiting.remove(name)
+        for name, answer in answers.items():
             if isinstance(answer, Exception):
                 self.lost[name] = one_line(str(answer), 400).rstrip(".")
             else:
                 results[name] = answer
-        self.lost.update(dict.fromkeys(waiting, f"it did not answer within {patience:g} s"))
         return results
 
     def _on(self, name: str, function: str, arguments: tuple[object, ...]) -> object:

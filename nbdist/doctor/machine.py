@@ -1,12 +1,12 @@
 """Runs the checks of one machine side by side, so that the slowest alone sets the time."""
 
 import os
-import queue
-import threading
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 
 from nbdist.doctor import network, software
 from nbdist.doctor.findings import Finding
+from nbdist.doctor.patience import side_by_side
 
 Check = Callable[[], Iterable[Finding]]
 
@@ -26,23 +26,17 @@ def own_checks(environment: Mapping[str, str] = os.environ) -> dict[str, Check]:
 
 def run(checks: Mapping[str, Check], patience: float = PATIENCE) -> list[Finding]:
     """Every check's findings, in the order of the checks."""
-    ended: queue.SimpleQueue[tuple[str, list[Finding]]] = queue.SimpleQueue()
-
-    def attempt(name: str) -> None:
-        try:
-            found = list(checks[name]())
-        except Exception as error:  # a sick machine must not cost the user the other findings
-            found = [Finding(name, "fault", f"This check failed: {type(error).__name__}: {error}")]
-        ended.put((name, found))
-
+    outcomes = side_by_side({name: partial(_carry_out, checks[name]) for name in checks}, patience)
+    findings = []
     for name in checks:
-        threading.Thread(target=attempt, args=(name,), name="nbdist-doctor", daemon=True).start()
-    results: dict[str, list[Finding]] = {}
-    slices = patience * 10  # on Windows, Ctrl+C cannot end one long wait
-    while len(results) < len(checks) and slices > 0:
-        try:
-            results.update([ended.get(timeout=0.1)])
-        except queue.Empty:
-            slices -= 1
-    late = f"This check did not end within {patience:g} s."
-    return [f for name in checks for f in results.get(name, [Finding(name, "fault", late)])]
+        found = outcomes.get(name)
+        if found is None:
+            found = [Finding(name, "fault", f"This check did not end within {patience:g} s.")]
+        elif isinstance(found, Exception):
+            found = [Finding(name, "fault", f"This check failed: {type(found).__name__}: {found}")]
+        findings += found
+    return findings
+
+
+def _carry_out(check: Check) -> list[Finding]:
+    return list(check())

@@ -4,14 +4,13 @@ import asyncio
 import errno
 import ipaddress
 import os
-import queue
 import socket
-import threading
 import time
 from collections.abc import Iterator
 
 from nbdist.doctor import fixes
 from nbdist.doctor.findings import Finding
+from nbdist.doctor.patience import side_by_side
 from nbdist.errors import NbdistError, ProtocolError
 from nbdist.system import NAME
 from nbdist.system.home import home
@@ -69,21 +68,11 @@ def check_host_name() -> Finding:
 
 def resolve(name: str) -> str:
     """A name's IPv4 address. The system's own call cannot be given a time limit."""
-    answers: queue.SimpleQueue[str | OSError] = queue.SimpleQueue()
-
-    def ask() -> None:
-        try:
-            answers.put(socket.gethostbyname(name))
-        except (OSError, UnicodeError) as error:
-            answers.put(OSError(str(error)))
-
-    threading.Thread(target=ask, name="nbdist-doctor-dns", daemon=True).start()
-    try:
-        answer = answers.get(timeout=DNS_PATIENCE)
-    except queue.Empty:
-        raise TimeoutError("timed out") from None
-    if isinstance(answer, OSError):
-        raise answer
+    answer = side_by_side({name: lambda: socket.gethostbyname(name)}, DNS_PATIENCE).get(name)
+    if answer is None:
+        raise TimeoutError("timed out")
+    if isinstance(answer, Exception):  # a UnicodeError, for a name that DNS cannot spell
+        raise OSError(str(answer))
     return answer
 
 
