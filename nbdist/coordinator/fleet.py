@@ -46,7 +46,7 @@ class Fleet:
         if timeout is not None:
             self._later(timeout, partial(self.stopping.time_out, job.run.job, timeout))
         self.schedule.dispatch(part.process for part in job.parts.values())
-        self.schedule.publish(job)
+        self.schedule.pictures.publish(job)
         return job
 
     def targets(self, ranks: Sequence[int] | None, each_machine: bool = False) -> list[Process]:
@@ -85,7 +85,7 @@ class Fleet:
         self.stopping.beat(self.seats.settings.grace)
         self.schedule.waits.beat()
         for job in self.schedule.jobs.values():
-            self.schedule.changed(job)
+            self.schedule.pictures.changed(job)
         self.seats.beat()
 
     def heard(self, machine: Machine) -> None:
@@ -115,7 +115,7 @@ class Fleet:
                 current = message.snapshot and message.snapshot.epoch == self.forming.epoch
                 schedule.waits.report(process.rank, message.snapshot if current else None)
                 if part := schedule.desk(process).current:
-                    schedule.changed(part.job)
+                    schedule.pictures.changed(part.job)
             case g.Surveyed():
                 schedule.waits.surveyed(process.rank, message)
             case j.Ready():

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import count
 
 from msgspec.structs import replace
@@ -12,19 +11,16 @@ from nbdist.coordinator.forming import Forming
 from nbdist.coordinator.jobs import FAULTS, Job, Later, Part
 from nbdist.coordinator.lineup import Lineup, Process, tell
 from nbdist.coordinator.outputs import Outputs
+from nbdist.coordinator.pictures import Pictures
 from nbdist.coordinator.records import CellResult, RunState
 from nbdist.coordinator.verdict import Verdict
 from nbdist.coordinator.waits import Waits
 from nbdist.errors import TransferError
-from nbdist.flags import spell_ranks
 from nbdist.wire import jobs as j
 from nbdist.wire.group import Call
 from nbdist.wire.message import Bytes
 
 REBUILT = "The group was rebuilt and your variables are kept."
-
-_PACE = 0.05  # seconds between pictures of a job
-_PACE_CHARACTERS = 500_000  # of output a second, in pictures, which each hold all that is shown
 
 
 @dataclass
@@ -45,7 +41,8 @@ class Schedule:
     ) -> None:
         self.jobs: dict[int, Job] = {}
         self.waits = Waits(lineup, self, later, self._rule)
-        self._lineup, self._forming, self._now, self._later = lineup, forming, now, later
+        self.pictures = Pictures(lambda p: self.desk(p).current, self.waits, forming, now, later)
+        self._lineup, self._forming, self._now = lineup, forming, now
         self._desks: dict[Process, Desk] = {}
         self._ids = count(1)
 
@@ -120,14 +117,14 @@ class Schedule:
             part.pipe.fail(transfer_error(part))
         job.open_parts -= 1
         if not job.done:
-            self.changed(job)
+            self.pictures.changed(job)
             return
         del self.jobs[job.run.job]
         parts = job.parts.values()
         faulty = any(p.state in FAULTS for p in parts) and any(p.used_group for p in parts)
         if faulty and job.epoch == self._forming.epoch:
             self.heal(f"Cell {job.run.number} failed, so the group was rebuilt.")
-        self.publish(job)
+        self.pictures.publish(job)
 
     def lose(self, process: Process, detail: str, failure: j.Failure | None = None) -> bool:
         """The process is no more. Returns whether any job was told."""
@@ -158,10 +155,10 @@ class Schedule:
         elif isinstance(message, j.Started):
             part.started = message.time - process.machine.clock_offset
             if part.pipe is not None and all(p.started for p in part.job.parts.values()):
-                self.publish(part.job)
+                self.pictures.publish(part.job)
         elif isinstance(message, j.Prompt):
             part.prompt, part.stuck = message, False
-            self.changed(part.job)  # not at once: what it printed before asking is on its way
+            self.pictures.changed(part.job)  # not at once: its last output is on its way
         elif part.pipe is not None and isinstance(message, j.Taken):
             part.pipe.credit(message.size)
         elif part.pipe is not None:
@@ -174,14 +171,14 @@ class Schedule:
             return
         part.outputs.add(message)
         if part.job.shown_output:
-            self.changed(part.job)
+            self.pictures.changed(part.job)
         else:
             part.job.shown_output = True
-            self.publish(part.job)
+            self.pictures.publish(part.job)
 
     def echo(self, part: Part, text: str) -> None:
         part.outputs.add(j.Printed("stdout", text))
-        self.changed(part.job)
+        self.pictures.changed(part.job)
 
     def _finished(self, process: Process, part: Part | None, message: j.Finished) -> None:
         desk = self.desk(process)
@@ -194,6 +191,8 @@ class Schedule:
             self.waits.report(process.rank, None)
         if part is not None and not part.ended and part.sent is not None:
             job, offset = part.job, process.machine.clock_offset
+            if message.started is not None:
+                part.started = message.started - offset
             part.seconds = max(message.time - offset - (part.started or 0.0), 1e-9)
             part.calls = tuple(_shifted(call, offset) for call in message.calls)
             part.calls_dropped, part.used_group = message.calls_dropped, message.used_group
@@ -235,7 +234,7 @@ class Schedule:
         if job.run.number and desk.stray:
             desk.stray.label = part.outputs.label
             part.outputs, desk.stray = desk.stray, Outputs("between-cells")
-        self.changed(job)
+        self.pictures.changed(job)
 
     # What Waits asks.
 
@@ -263,47 +262,6 @@ class Schedule:
         last = desk.last
         live = last and not last.job.done and last.job.epoch == self._forming.epoch
         return last if last and live and last.state in FAULTS else None
-
-    # Pictures.
-
-    def changed(self, job: Job) -> None:
-        if not job.picture_due:
-            job.picture_due = True
-            shown = sum(part.outputs.weight for part in job.parts.values())
-            pace = min(max(_PACE, shown / _PACE_CHARACTERS), 1.0)
-            self._later(pace, partial(self._publish_due, job.run.job))
-
-    def publish(self, job: Job) -> None:
-        job.publish(job.picture(self._now(), self._live))
-
-    def _publish_due(self, job_id: int) -> None:
-        if job := self.jobs.get(job_id):
-            job.picture_due = False
-            self.publish(job)
-
-    def _live(self, part: Part) -> tuple[RunState, str]:
-        process = part.process
-        ahead = self.desk(process).current
-        if process.machine.silent:
-            return "silent", (
-                f"{process.machine.name} has not answered for {process.machine.quiet} s. "
-                "Its work is kept for when it returns. Interrupt to give up."
-            )
-        if part.stuck or (ahead is not None and ahead.stuck and part.sent is None):
-            return part.state, (
-                f"Rank {process.rank} is stuck: it has not stopped since it was interrupted. "
-                "Interrupt again to restart this rank alone, without its variables."
-            )
-        if part.prompt is not None:
-            return "waiting", "waits for input"
-        if part is ahead and process.rank in self.waits:
-            return "waiting", self.waits.describe(process.rank)
-        if part.sent is not None:
-            return "running", ""
-        if ahead is not None:
-            return "queued", f"behind cell {ahead.job.run.number}"
-        awaited = [other.rank for other in self._forming.awaited()[:64]]
-        return "queued", f"until the group has {spell_ranks(awaited)}" if awaited else ""
 
 
 _EXCUSES = {

@@ -86,7 +86,7 @@ class Stopping:
                 self._later(STUCK, call_it_stuck)
             else:
                 part.stuck = True
-                self._schedule.changed(part.job)
+                self._schedule.pictures.changed(part.job)
 
         def free_it() -> None:
             """On a GPU, backward waits on one of autograd's threads, where no signal lands."""
