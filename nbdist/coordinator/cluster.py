@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, TypedDict, overload
 
 from nbdist.coordinator import transfers
 from nbdist.coordinator.cell import Cell, OnInput, OnUpdate
@@ -23,11 +23,30 @@ from nbdist.flags import read_numbers
 from nbdist.wire.jobs import Run
 from nbdist.wire.message import CHUNK, MAX_MESSAGE
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 Ranks = int | str | Iterable[int] | None
 """A rank, several, a SPEC such as "0,2-3", or None for all."""
 StrPath = str | os.PathLike[str]
 
 BARRIER = "__import__('torch').distributed.barrier()"
+
+
+class Options(TypedDict, total=False):
+    """The keywords of `Cluster.configure`."""
+
+    workers: int
+    port: int | None
+    master_addr: str | None
+    gpu_ids: str | Sequence[int] | None
+    device: str | None
+    backend: str
+    wait: float | None
+    grace: float
+    code: str | None
+    check: bool
+    on_status: OnStatus | None
 
 
 class Cluster:
@@ -40,7 +59,7 @@ class Cluster:
     The arguments are those of `configure`.
     """
 
-    def __init__(self, num_processes: int | None = None, **options: Any) -> None:
+    def __init__(self, num_processes: int | None = None, **options: "Unpack[Options]") -> None:
         self._service = Service()
         self._fleet = self._service.fleet
         self._numbers = count(1)
