@@ -1,14 +1,17 @@
 import json
 import re
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
+from nbdist.views.perfetto import chrome_trace
 from nbdist.views.spans import spans
-from nbdist.views.timeline import CELLS, COLUMNS, chrome_trace, draw
+from nbdist.views.timeline import CELLS, COLUMNS, draw
 from tests.views.records import TRAP, call, cell, rank
 
 START = 1.8e9
+STORED = Path(__file__).with_name("stored")
 
 
 def training(work=(1, 3), rounds=1, **more):
@@ -84,3 +87,19 @@ def test_the_saved_trace_has_a_process_per_rank_and_slices_that_fill_their_cell(
         ("X", "all_reduce: waiting", 1_000_000, 2_000_000),
         ("X", "all_reduce: transfer", 3_000_000, 1_000_000),
     ]
+
+
+def every_kind_of_event():
+    calls = (
+        call("send", 2, 0, START + 11, 1, 1, peer=1, received=0),
+        call("send", 2, 9, START + 14, 0, 1, peer=1, received=0, place=None),
+    )
+    cut_short = rank(0, state="failed", calls=calls, calls_dropped=8, started=START + 10, seconds=6)
+    return [training(), cell(cut_short, number=2)]
+
+
+def test_the_saved_trace_is_still_format_1():
+    """Others' programs read these files, so another shape takes a new version and a new sample."""
+    sample = json.loads((STORED / "timeline-1.json").read_text("utf-8"))
+    assert sample["metadata"]["version"] == 1
+    assert json.loads(json.dumps(chrome_trace(every_kind_of_event()))) == sample
