@@ -145,13 +145,13 @@ class Forming:
         routes = [self.routes[rank] for rank in range(len(self._lineup))]
         return choose(self._settings.backend, builds, self._names(), devices, routes)
 
-    def _decide(self, decision: Callable[[], Choice], proved: bool = False) -> None:
+    def _decide(self, decision: Callable[[], Choice]) -> None:
         try:
             self.choice = choice = decision()
         except FleetError as error:
             self.halt(str(error))
             return
-        if proved or not choice.canary:
+        if not choice.canary:
             self._stop_canaries()
             self.state = "forming"
             self._send_form(self._reason)
@@ -207,4 +207,4 @@ class Forming:
         self._stop_canaries()
         choice = self.choice
         if choice is not None:  # or a canary died early, and the choice is yet to come
-            self._decide(lambda: after_canary(self._settings.backend, choice, failure), proved=True)
+            self._decide(lambda: after_canary(self._settings.backend, choice, failure))

@@ -10,7 +10,7 @@ import msgspec
 import psutil
 
 from nbdist.doctor import fixes
-from nbdist.doctor.findings import Finding
+from nbdist.doctor.findings import Finding, Level
 from nbdist.doctor.probe import MARK, Probed
 from nbdist.system import NAME
 from nbdist.system.gpus import Driver, Gpu, driver, gpus
@@ -133,9 +133,9 @@ def judge_cards(
             text = f"{where} is not supported by this wheel: {card.error}."
             yield Finding("gpu", "fault", text, advice, commands)
         else:
-            level = "note" if "out of memory" in card.error else "fault"
+            level: Level = "note" if "out of memory" in card.error else "fault"
             text = f"{where} could not compute: {card.error}."
-            yield Finding("gpu", level, text, "See what is using it:", ("nvidia-smi",))  # type: ignore[arg-type]
+            yield Finding("gpu", level, text, "See what is using it:", ("nvidia-smi",))
 
 
 def check_environment(environment: Mapping[str, str]) -> Iterator[Finding]:

@@ -1,16 +1,14 @@
 """What this Python and torch can do, found by looking rather than from version numbers."""
 
 import platform
-import sys
 
 import torch
 import torch.distributed as dist
 
 from nbdist.errors import FleetError
+from nbdist.system import NAME
 from nbdist.system.network import LOOPBACK
-from nbdist.wire.group import Build, System
-
-_SYSTEMS: dict[str, System] = {"win32": "Windows", "darwin": "macOS"}
+from nbdist.wire.group import Build
 
 
 def probe() -> Build:
@@ -27,7 +25,7 @@ def probe() -> Build:
     except RuntimeError:
         gloo = False
     return Build(
-        system=_SYSTEMS.get(sys.platform, "Linux"),
+        system=NAME,
         python=platform.python_version(),
         torch=str(torch.__version__),
         cuda=torch.version.cuda,

@@ -42,8 +42,11 @@ class DefaultGroup:
         old, self._epoch = self._epoch, epoch
         if epoch is not old:
             self._patches.restart_ddp()
-            same = old and (old.rank, old.world) == (epoch.rank, epoch.world)
-            if not (old and same) or "nccl" in (old.engine, epoch.engine):
+            if (
+                old is None
+                or (old.rank, old.world) != (epoch.rank, epoch.world)
+                or "nccl" in (old.engine, epoch.engine)
+            ):
                 self._world = self._installed = None
             os.environ.update(
                 RANK=str(epoch.rank),

@@ -15,6 +15,7 @@ import msgspec
 import torch.distributed as dist
 
 from nbdist.errors import FleetError
+from nbdist.group.wording import name_ranks
 from nbdist.launch.repairs import say
 from nbdist.launch.stores import PATIENCE
 
@@ -95,7 +96,7 @@ class Meeting:
         began, pause, told = time.monotonic(), 0.002, False
         while (ranks := absent()) != []:
             waited = time.monotonic() - began
-            who = f"rank {', '.join(map(str, ranks))}" if ranks else "the others"
+            who = name_ranks(ranks) if ranks else "the others"
             if waited > self._timeout:
                 raise FleetError(
                     f"Rank {self.rank} waited {waited:.0f} s for {who} in init_process_group. "

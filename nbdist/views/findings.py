@@ -8,16 +8,10 @@ from nbdist.views.markup import escape, page, plain
 from nbdist.views.slot import Slot
 
 _MARKS = {"ok": ("done", "✓ ok"), "note": ("waiting", "! note"), "fault": ("failed", "✕ fault")}
-_STYLE = (
-    "<style>.nbd-findings{display:grid;grid-template-columns:4em 8em minmax(0,1fr);gap:2px 8px;"
-    "padding-left:10px;align-items:baseline;overflow-wrap:anywhere}"
-    ".nbd.nbd .nbd-findings pre{margin:2px 0;padding:2px 8px;border-radius:4px;background:#8882;"
-    "user-select:all}</style>"
-)
 
 
 def show_checkup(checkup: Checkup) -> None:
-    Slot().settle(plain(str(checkup)), page(checkup_html(checkup)))
+    Slot().settle(plain(str(checkup)), page(checkup_html(checkup), "findings"))
 
 
 def checkup_html(checkup: Checkup) -> str:
@@ -31,7 +25,7 @@ def checkup_html(checkup: Checkup) -> str:
             for way in checkup.ways
         )
         sections.append(_section("Who can dial whom", rows))
-    return f"{_STYLE}<b>{summary(checkup.findings)}</b>{''.join(sections)}"
+    return f"<b>{summary(checkup.findings)}</b>{''.join(sections)}"
 
 
 def _section(title: str, rows: Iterable[str]) -> str:

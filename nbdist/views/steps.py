@@ -7,9 +7,6 @@ from dataclasses import dataclass
 from nbdist.coordinator.records import CellResult
 from nbdist.wire.group import Call
 
-SENDS = ("send", "isend")
-RECEIVES = ("recv", "irecv")
-
 Sides = dict[int, Call]
 """One collective or message, as each rank that made the call in this cell saw it."""
 
@@ -44,14 +41,14 @@ Step = Collective | Round
 
 
 def is_message(call: Call) -> bool:
-    return call.op in SENDS + RECEIVES
+    return call.op in ("send", "recv")
 
 
 def series_of(rank: int, call: Call) -> object:
     """What the call's number counts: a group's collectives, or one kind of message."""
     if not is_message(call):
         return call.group, call.members
-    ends = (rank, call.peer) if call.op in SENDS else (call.peer, rank)
+    ends = (rank, call.peer) if call.op == "send" else (call.peer, rank)
     return call.group, ends, call.tag
 
 
@@ -98,9 +95,8 @@ def _next_calls(rank: int, queue: deque[Call], pending: dict[object, Sides]) -> 
     if len(calls) == 2:
         first, second = calls
         passes_on = first.ended <= second.issued
-        if (first.op in SENDS and second.op in RECEIVES) or (
-            first.op in RECEIVES and second.op in SENDS and not passes_on
-        ):
+        ops = first.op, second.op
+        if ops == ("send", "recv") or (ops == ("recv", "send") and not passes_on):
             return calls
     return calls[:1]
 
@@ -112,7 +108,7 @@ def _key(rank: int, call: Call) -> object:
 def _transfer(sides: Sides) -> Transfer:
     source = target = send = recv = None
     for rank, call in sides.items():
-        if call.op in SENDS:
+        if call.op == "send":
             source, target, send = rank, call.peer, call
         else:
             source, target, recv = call.peer, rank, call
