@@ -177,14 +177,14 @@ class Kit:
     # The firewall.
 
     def firewall(self, allow: bool, flags: "list[str]") -> None:
-        from nbdist.doctor import fixes
+        from nbdist.system.firewall import firewall_commands
         from nbdist.wire.machines import DEFAULT_PORT, PORTS
 
         parser = argparse.ArgumentParser(prog="worker firewall")
         parser.add_argument("--port", type=int, default=DEFAULT_PORT)
         port = parser.parse_args(flags).port
         hint = "Run this from a terminal opened with Run as administrator." if WINDOWS else ""
-        for line in fixes.firewall(range(port, port + PORTS), allow=allow):
+        for line in firewall_commands(range(port, port + PORTS), allow=allow):
             self.run(line if WINDOWS else shlex.split(line), hint)
 
     # Every change goes through these, so that --dry-run makes none.

@@ -1,11 +1,11 @@
-"""A job is a cell or a task; a part is one rank's share of it. Here is their state and picture."""
+"""A job is a cell or a task; a part is one rank's share of it. Here is their state."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from nbdist.coordinator.lineup import Process
 from nbdist.coordinator.outputs import Outputs
-from nbdist.coordinator.records import CellResult, RankResult, RunState
+from nbdist.coordinator.records import CellResult, RunState
 from nbdist.wire.group import Call
 from nbdist.wire.jobs import Failure, Prompt, Run
 from nbdist.wire.pipe import PipeEnd
@@ -69,30 +69,3 @@ class Job:
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
-
-    def picture(self, now: float, live: Callable[[Part], tuple[RunState, str]]) -> CellResult:
-        ranks = []
-        for part in self.parts.values():
-            state, detail = (part.state, part.detail) if part.ended else live(part)
-            running = part.sent is not None and not part.ended
-            ranks.append(
-                RankResult(
-                    part.process.rank,
-                    part.process.machine.name,
-                    part.process.device,
-                    state,
-                    now - (part.sent or 0.0) if running else part.seconds,
-                    part.outputs.shown(),
-                    part.failure,
-                    detail,
-                    part.prompt,
-                    part.calls,
-                    part.calls_dropped,
-                    part.started,
-                )
-            )
-        run = self.run
-        notes = tuple(self.notes)
-        return CellResult(
-            run.number, run.code, tuple(ranks), self.done, self.verdict, notes, run.trace
-        )

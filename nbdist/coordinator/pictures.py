@@ -6,7 +6,7 @@ from functools import partial
 from nbdist.coordinator.forming import Forming
 from nbdist.coordinator.jobs import Job, Later, Part
 from nbdist.coordinator.lineup import Process
-from nbdist.coordinator.records import RunState
+from nbdist.coordinator.records import CellResult, RankResult, RunState
 from nbdist.coordinator.waits import Waits
 from nbdist.flags import spell_ranks
 
@@ -37,7 +37,29 @@ class Pictures:
             self._later(pace, partial(self._publish_due, job))
 
     def publish(self, job: Job) -> None:
-        job.publish(job.picture(self._now(), self._live))
+        run, ranks = job.run, tuple(map(self._rank, job.parts.values()))
+        notes = tuple(job.notes)
+        job.publish(
+            CellResult(run.number, run.code, ranks, job.done, job.verdict, notes, run.trace)
+        )
+
+    def _rank(self, part: Part) -> RankResult:
+        state, detail = (part.state, part.detail) if part.ended else self._live(part)
+        running = part.sent is not None and not part.ended
+        return RankResult(
+            part.process.rank,
+            part.process.machine.name,
+            part.process.device,
+            state,
+            self._now() - (part.sent or 0.0) if running else part.seconds,
+            part.outputs.shown(),
+            part.failure,
+            detail,
+            part.prompt,
+            part.calls,
+            part.calls_dropped,
+            part.started,
+        )
 
     def _publish_due(self, job: Job) -> None:
         if not job.done:

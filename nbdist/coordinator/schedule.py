@@ -17,7 +17,7 @@ from nbdist.coordinator.verdict import Verdict
 from nbdist.coordinator.waits import Waits
 from nbdist.errors import TransferError
 from nbdist.wire import jobs as j
-from nbdist.wire.group import Call
+from nbdist.wire.group import HALF_MOVED, Call
 from nbdist.wire.message import Bytes
 
 REBUILT = "The group was rebuilt and your variables are kept."
@@ -212,7 +212,7 @@ class Schedule:
         if job.explained or job.interrupted:
             first, *rest = reason.splitlines() or [""]
             for line in rest:
-                if "undefined" in line:
+                if line.endswith(HALF_MOVED):
                     job.note(line)
             return part.detail or first
         job.verdict = max(job.verdict, reason, key=len)  # one rank may know of moved data too

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from nbdist.coordinator.forming import Forming
 from nbdist.coordinator.jobs import Later
@@ -30,6 +31,12 @@ class Request:
     seated: bool = False
 
 
+class _News(NamedTuple):
+    text: str
+    of_variables: bool
+    """Whether it tells of lost variables, and so still matters after another %dist_init."""
+
+
 class Seats:
     def __init__(self, now: Callable[[], float], later: Later) -> None:
         self.roster, self.lineup = Roster(), Lineup()
@@ -40,7 +47,7 @@ class Seats:
         self.notes: list[str] = []
         """What happened since the last request, for the status."""
         self.changed: Callable[[], None] = lambda: None
-        self._untold: list[str] = []
+        self._untold: list[_News] = []
         self._spares: set[Machine] = set()
 
     def configure(self, settings: Settings, done: Done) -> None:
@@ -77,7 +84,7 @@ class Seats:
     def take_news(self) -> list[str]:
         """What happened to ranks while no cell was there to say so."""
         news, self._untold = self._untold, []
-        return news
+        return [item.text for item in news]
 
     # What happens to machines and ranks.
 
@@ -102,7 +109,7 @@ class Seats:
             self._halt(there[0].gone)
         told = [self.schedule.lose(process, process.gone) for process in there]
         if there and not any(told):
-            self._untold.append(news)
+            self._untold.append(_News(news, of_variables=False))
         if machine.local:
             self.answer(FleetError(news))
         self._take_vacant_seats()
@@ -140,7 +147,8 @@ class Seats:
         self.lineup.replace(process, process.machine)
         self._form(what)
         if not self.schedule.lose(process, what, failure):
-            self._untold.append(f"{failure.message if failure else what}\n{news}")
+            cause = failure.message if failure else what
+            self._untold.append(_News(f"{cause}\n{news}", of_variables=True))
             del self._untold[:-_MAX_NEWS]
 
     def _seat_if_complete(self) -> None:
@@ -166,7 +174,7 @@ class Seats:
         self.settings = settings
         self._tell_spares()
         if not first:
-            self._untold = [news for news in self._untold if "empty" in news]
+            self._untold = [news for news in self._untold if news.of_variables]
             self.note(_changes(before, self.lineup))
         same = (old.backend, old.check, old.listen) == (
             settings.backend,
@@ -202,7 +210,7 @@ class Seats:
             for process in there:
                 self.schedule.lose(process, news)
             self.note(news)
-            self._untold.append(news)
+            self._untold.append(_News(news, of_variables=True))
             seated = self.lineup.machines
 
     def _tell_spares(self) -> None:

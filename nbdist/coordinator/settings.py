@@ -9,14 +9,13 @@ from nbdist.errors import UsageError
 from nbdist.flags import nearest, read_numbers
 from nbdist.group.choice import Backend
 from nbdist.system.devices import Devices, hardware, pick
-from nbdist.system.network import LOOPBACK, addresses
+from nbdist.system.network import EVERY_ADDRESS, LOOPBACK, addresses
 from nbdist.wire.address import check_port, read_address
 from nbdist.wire.jobs import Listen
 from nbdist.wire.machines import DEFAULT_PORT, PORTS
 from nbdist.wire.pairing import new_code, read_code
 
 BACKENDS = get_args(Backend)
-EVERY_ADDRESS = "0.0.0.0"
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ from nbdist.coordinator.records import (
     Status,
 )
 from nbdist.coordinator.roster import Machine
-from nbdist.coordinator.settings import EVERY_ADDRESS, Settings
+from nbdist.coordinator.settings import Settings
 from nbdist.group.choice import notes
-from nbdist.system.network import LOOPBACK, addresses
+from nbdist.system.network import EVERY_ADDRESS, LOOPBACK, addresses
 from nbdist.wire.jobs import Ready
 from nbdist.wire.machines import DEFAULT_PORT
 from nbdist.wire.message import one_line

@@ -8,11 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from nbdist.system import NAME
-from nbdist.system.firewall import firewall_commands
 from nbdist.system.gpus import Driver, Gpu
-
-firewall = firewall_commands
-"""As the worker kit asks for it."""
 
 
 def python() -> str:

@@ -99,7 +99,9 @@ def _say(message: CanaryReady | CanaryResult) -> None:
 
 def main() -> None:
     first, last = map(int, sys.argv[1:] or (0, 0))
-    door = network.listen("0.0.0.0" if first else network.LOOPBACK, range(first, last + 1))
+    door = network.listen(
+        network.EVERY_ADDRESS if first else network.LOOPBACK, range(first, last + 1)
+    )
     _say(CanaryReady(door.getsockname()[1]))
     if line := sys.stdin.buffer.readline():
         _say(CanaryResult(prove(msgspec.json.decode(line, type=CanaryPlan), door)))

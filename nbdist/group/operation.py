@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from nbdist.group.messages import Signature
-from nbdist.wire.group import Place, Values
+from nbdist.wire.group import HALF_MOVED, Place, Values
 
 if TYPE_CHECKING:
     from nbdist.group.staging import Stage
@@ -86,8 +86,5 @@ class Operation(Gate):
         self.failure = "mismatch" if self.label == mismatch else "abandoned"
         self.error = reason
         if self.met is not None and self.received and self.failure == "abandoned":
-            self.error += (
-                f"\n{self.signature.op} broke off with its data half moved, "
-                "so the tensors that it writes are undefined."
-            )
+            self.error += f"\n{self.signature.op} {HALF_MOVED}"
         self.end()

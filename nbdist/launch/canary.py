@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import msgspec
 
-from nbdist.launch.meeting import Meeting
+from nbdist.launch.roll_call import RollCall
 from nbdist.system import Family
 from nbdist.system.python import python_module
 from nbdist.wire.group import CanaryPlan, CanaryReady, CanaryResult
@@ -19,19 +19,19 @@ _PORTS = ("49152", "65535")
 _START, _TRIAL = 180.0, 20.0
 
 
-def try_gloo(meeting: Meeting, machines: Sequence[str], addresses: Sequence[str]) -> str | None:
+def try_gloo(roll_call: RollCall, machines: Sequence[str], addresses: Sequence[str]) -> str | None:
     """Each machine's first rank runs a canary. Every rank learns what went wrong, if anything."""
     firsts = [machines.index(machine) for machine in dict.fromkeys(machines)]
-    canary = _Canary(alone=len(firsts) == 1) if meeting.rank in firsts else None
+    canary = _Canary(alone=len(firsts) == 1) if roll_call.rank in firsts else None
     try:
-        ports = meeting.exchange(canary.port() if canary else 0, int)
+        ports = roll_call.exchange(canary.port() if canary else 0, int)
         failure = ""
         if not all(ports[rank] for rank in firsts):
             failure = "its process did not start"
         elif canary:
             pinned = tuple(addresses[rank] for rank in firsts)
-            failure = canary.run(CanaryPlan(firsts.index(meeting.rank), pinned, ports[0]))
-        return next(filter(None, meeting.exchange(failure, str)), None)
+            failure = canary.run(CanaryPlan(firsts.index(roll_call.rank), pinned, ports[0]))
+        return next(filter(None, roll_call.exchange(failure, str)), None)
     finally:
         if canary:
             canary.end()

@@ -25,8 +25,8 @@ from nbdist.group import choice, internals
 from nbdist.group.build import probe
 from nbdist.launch.canary import try_gloo
 from nbdist.launch.linking import Links
-from nbdist.launch.meeting import Meeting
 from nbdist.launch.repairs import say
+from nbdist.launch.roll_call import RollCall
 from nbdist.launch.stores import open_file_store, read_file_url
 from nbdist.system import network
 from nbdist.wire.group import Build
@@ -101,33 +101,33 @@ def make_gloo(original: Callable[..., None], gloo: Any, *args: Any, **kwargs: An
 def _join(original: Callable[..., None], given: dict[str, Any], asked: set[str]) -> None:
     timeout: timedelta = given.get("timeout") or default_pg_timeout
     introduction = _introduce()
-    meeting = Meeting(*_rendezvous(given, timeout), timeout)
-    ranks = meeting.exchange(introduction, _Introduction)
+    roll_call = RollCall(*_rendezvous(given, timeout), timeout)
+    ranks = roll_call.exchange(introduction, _Introduction)
     machines, builds = _name_machines(ranks), [rank.build for rank in ranks]
-    _default.held.callback(lambda: meeting)  # Its store lasts as long as the group, as in torch.
+    _default.held.callback(lambda: roll_call)  # Its store lasts as long as the group, as in torch.
 
     with ExitStack() as temporary:
-        links = Links(meeting, machines)
+        links = Links(roll_call, machines)
         temporary.callback(links.close)
         chosen = choice.choose("auto", builds, machines, [], links.routes)
         insisted = any(rank.insists_on_zmq for rank in ranks)
         nccl = asked != {"gloo"} and not insisted and all(r.build.nccl and r.gpu for r in ranks)
         if chosen.canary and not (nccl or insisted):
-            failure = try_gloo(meeting, machines, chosen.addresses)
+            failure = try_gloo(roll_call, machines, chosen.addresses)
             chosen = choice.after_canary("auto", chosen, failure)
         engine = "zmq" if insisted else chosen.engine
         guarded = not nccl and (engine == "zmq" or "nccl" in asked)
         if guarded:
             links.form(engine, chosen.addresses, timeout.total_seconds())
             _default.held.push(temporary.pop_all())
-        meeting.adjourn()
+        roll_call.adjourn()
 
     if not guarded:
-        _default.gloo_address = None if _interface_named() else chosen.addresses[meeting.rank]
-        given.update(store=meeting.store, rank=meeting.rank, world_size=meeting.size)
+        _default.gloo_address = None if _interface_named() else chosen.addresses[roll_call.rank]
+        given.update(store=roll_call.store, rank=roll_call.rank, world_size=roll_call.size)
         given.update(init_method=None, backend=given.get("backend") if nccl else "gloo")
         original(**given)
-    elif meeting.rank == 0:
+    elif roll_call.rank == 0:
         reasons = ["NBDIST_BACKEND asks for it."] if insisted else []
         if "nccl" in asked and not insisted:
             lacking = next(n for n, r in enumerate(ranks) if not (r.build.nccl and r.gpu))

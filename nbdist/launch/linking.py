@@ -11,7 +11,7 @@ from nbdist.errors import FleetError
 from nbdist.group.choice import Routes
 from nbdist.group.member import Member
 from nbdist.launch.lookout import Lookout
-from nbdist.launch.meeting import Meeting
+from nbdist.launch.roll_call import RollCall
 from nbdist.system import network
 from nbdist.wire.group import (
     Abort,
@@ -34,28 +34,28 @@ _TOKEN = 16
 class Links:
     """This rank's encrypted links to the others. `routes` says who reached whom, and where."""
 
-    def __init__(self, meeting: Meeting, machines: Sequence[str]) -> None:
-        self._meeting, self._machines = meeting, tuple(machines)
-        self._listen = "0.0.0.0" if len(set(machines)) > 1 else network.LOOPBACK
+    def __init__(self, roll_call: RollCall, machines: Sequence[str]) -> None:
+        self._roll_call, self._machines = roll_call, tuple(machines)
+        self._listen = network.EVERY_ADDRESS if len(set(machines)) > 1 else network.LOOPBACK
         self._answers = queue.SimpleQueue[Linked | Broken]()
         self._lookout: Lookout | None = None
         self._member = Member(
             listen=self._listen, ports=None, send=lambda m, _: self._hear(m), cell_of=lambda _: None
         )
         try:
-            cards = meeting.exchange(self._member.card, Card)
+            cards = roll_call.exchange(self._member.card, Card)
             self._member.handle(Connect(0, tuple(cards), self._machines))
-            self.routes = meeting.exchange(self._own_routes(), tuple[Route, ...])
+            self.routes = roll_call.exchange(self._own_routes(), tuple[Route, ...])
         except BaseException:
             self.close()
             raise
 
     def form(self, engine: Engine, addresses: tuple[str, ...], timeout: float) -> None:
         """Make the guard torch's default group."""
-        dials = plan_dials(self._meeting.rank, self.routes, self._machines, addresses)
+        dials = plan_dials(self._roll_call.rank, self.routes, self._machines, addresses)
         self._lookout = Lookout(
             self._lifelines(dials),
-            self._meeting.rank,
+            self._roll_call.rank,
             self._machines,
             timeout,
             lambda reason: self._member.handle(Abort(_EPOCH + 1, reason)),
@@ -84,18 +84,18 @@ class Links:
 
     def _lifelines(self, dials: Mapping[int, str]) -> dict[int, socket.socket]:
         """One connection to each peer: those of `dials` are dialled, and the others dial us."""
-        me, lifelines = self._meeting.rank, dict[int, socket.socket]()
+        me, lifelines = self._roll_call.rank, dict[int, socket.socket]()
         with network.listen(self._listen, None) as door:
             door.settimeout(_DIAL)
             mine = door.getsockname()[1], secrets.token_bytes(_TOKEN)
-            doors = self._meeting.exchange(mine, tuple[int, bytes])
+            doors = self._roll_call.exchange(mine, tuple[int, bytes])
             try:
                 for target, address in dials.items():
                     lifeline = lifelines[target] = socket.socket()
                     lifeline.settimeout(_DIAL)
                     lifeline.connect((address, doors[target][0]))
                     lifeline.sendall(doors[me][1])
-                while len(lifelines) < self._meeting.size - 1:
+                while len(lifelines) < self._roll_call.size - 1:
                     lifeline, _ = door.accept()
                     if (peer := _caller(lifeline, [token for _, token in doors])) is None:
                         lifeline.close()

@@ -143,7 +143,7 @@ class FleetMagics(NotebookMagics):
         self._save_timeline(flags.file)
 
     def _save_timeline(self, name: str) -> None:
-        from nbdist.views.timeline import chrome_trace
+        from nbdist.views.perfetto import chrome_trace
 
         path = Path(name).expanduser()
         trace = json.dumps(chrome_trace(self.notebook.cluster.timeline()))

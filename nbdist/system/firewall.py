@@ -39,7 +39,7 @@ def firewall_advice(system: str, ports: range | None) -> str:
     first, last = ports[0], ports[-1]
     if system == "Windows":
         return f"run there, as administrator:  {_netsh(f'localport={first}-{last}')}"
-    return f"open TCP ports {first}-{last} there, as with:  sudo ufw allow {first}:{last}/tcp"
+    return f"open TCP ports {first}-{last} there.  nbdist doctor --firewall  prints such a rule."
 
 
 def _netsh(subject: str, allow: bool = True) -> str:

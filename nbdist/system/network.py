@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import psutil
 
 LOOPBACK = "127.0.0.1"
+EVERY_ADDRESS = "0.0.0.0"
 
 _VIRTUAL = re.compile(
     r"^(docker|br-|virbr|vboxnet|vmnet|veth|cni|flannel|lxc|lxd|podman|bridge\d|awdl|llw"

@@ -97,9 +97,9 @@ def _collective(step: Collective) -> Figure:
 
 
 def _round(step: Round) -> Figure:
-    sends = {t.source: t.send for t in step.transfers if t.send}
-    receives = {t.target: t.recv for t in step.transfers if t.recv}
-    ranks = {rank for t in step.transfers for rank in (t.source, t.target) if rank is not None}
+    sends = {t.source: t.send for t in step.messages if t.send}
+    receives = {t.target: t.recv for t in step.messages if t.recv}
+    ranks = {rank for t in step.messages for rank in (t.source, t.target) if rank is not None}
     rows = []
     for rank in sorted(ranks):
         send, recv = sends.get(rank), receives.get(rank)
@@ -110,13 +110,13 @@ def _round(step: Round) -> Figure:
         rows.append(Row(rank, before, after, "" if stuck else _moved(own), stuck))
     arrows = tuple(
         Arrow(t.source, t.target, not any(call.failure for call in t.calls))
-        for t in step.transfers
+        for t in step.messages
         if t.source is not None and t.target is not None
     )
-    calls = [call for t in step.transfers for call in t.calls]
+    calls = [call for t in step.messages for call in t.calls]
     failed = any(call.failure for call in calls)
-    title = f"send and recv: {count(len(step.transfers), 'message')}"
-    if len(arrows) == len(step.transfers) <= 4:
+    title = f"send and recv: {count(len(step.messages), 'message')}"
+    if len(arrows) == len(step.messages) <= 4:
         title = "send and recv: " + ", ".join(f"{a.source} to {a.target}" for a in sorted(arrows))
     return Figure(
         title + " (not delivered)" * failed, _place(calls), tuple(rows), arrows, failed=failed

@@ -17,7 +17,7 @@ class Collective:
 
 
 @dataclass(frozen=True)
-class Transfer:
+class Message:
     """One message. An end is None if that rank made no such call in this cell."""
 
     source: int | None
@@ -34,7 +34,7 @@ class Transfer:
 class Round:
     """Messages that were under way together: at most one from each rank, and one to each."""
 
-    transfers: tuple[Transfer, ...]
+    messages: tuple[Message, ...]
 
 
 Step = Collective | Round
@@ -79,7 +79,7 @@ def steps(result: CellResult) -> Iterator[Step]:
         ready = ready or [min(offered, key=lambda offer: offered[offer].issued)[1]]
         messages = [key for key in ready if is_message(next(iter(pending[key].values())))]
         if messages:
-            yield Round(tuple(_transfer(pending.pop(key)) for key in messages))
+            yield Round(tuple(_message(pending.pop(key)) for key in messages))
         else:
             yield Collective(pending.pop(ready[0]))
 
@@ -105,11 +105,11 @@ def _key(rank: int, call: Call) -> object:
     return series_of(rank, call), call.number
 
 
-def _transfer(sides: Sides) -> Transfer:
+def _message(sides: Sides) -> Message:
     source = target = send = recv = None
     for rank, call in sides.items():
         if call.op == "send":
             source, target, send = rank, call.peer, call
         else:
             source, target, recv = call.peer, rank, call
-    return Transfer(source, target, send, recv)
+    return Message(source, target, send, recv)

@@ -6,7 +6,6 @@ from itertools import groupby
 
 from nbdist.coordinator.records import CellResult
 from nbdist.views.markup import columns, count, duration, escape, page, picture, plain
-from nbdist.views.perfetto import chrome_trace as chrome_trace
 from nbdist.views.slot import Slot
 from nbdist.views.spans import Kind, delays, spans
 

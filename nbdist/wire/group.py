@@ -9,6 +9,9 @@ from nbdist.wire.message import Message, Record
 Engine = Literal["gloo", "zmq", "nccl"]
 System = Literal["Windows", "macOS", "Linux"]
 
+HALF_MOVED = "broke off with its data half moved, so the tensors that it writes are undefined."
+"""Ends a line of a rank's error, which the coordinator passes on whatever else went wrong."""
+
 
 class Build(Record, frozen=True):
     """What a rank found out by probing its own Python and torch."""

@@ -83,7 +83,7 @@ def test_notes_tell_of_drift_the_relay_and_the_rule_that_would_end_it():
     drift, relay, linux, windows = notes([LINUX, WINDOWS], "ab", routes("ab", "ab"), ports)
     assert "2.13.0 on Linux, 2.7.1 on Windows" in drift and "last bits" in drift
     assert "between a and b are relayed" in relay
-    assert "12357:12454/tcp" in linux and "localport=12357-12454" in windows
+    assert "ports 12357-12454" in linux and "localport=12357-12454" in windows
     assert "profile=private remoteip=localsubnet" in windows
 
 

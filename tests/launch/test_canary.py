@@ -6,14 +6,14 @@ import pytest
 import torch.distributed as dist
 
 from nbdist.launch import canary
-from nbdist.launch.meeting import Meeting
+from nbdist.launch.roll_call import RollCall
 
 pytestmark = pytest.mark.slow
 
 
 def try_gloo():
-    meeting = Meeting(dist.HashStore(), 0, 1, timedelta(seconds=60))
-    return canary.try_gloo(meeting, ["laptop"], ["127.0.0.1"])
+    roll_call = RollCall(dist.HashStore(), 0, 1, timedelta(seconds=60))
+    return canary.try_gloo(roll_call, ["laptop"], ["127.0.0.1"])
 
 
 def test_a_file_in_the_work_folder_does_not_stand_in_for_a_module(tmp_path, monkeypatch):

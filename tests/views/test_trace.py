@@ -111,9 +111,9 @@ def test_every_call_is_in_exactly_one_step_in_whatever_order_ranks_issued_them(p
     seen = []
     for step in steps(traced(calls)):
         if isinstance(step, Round):
-            for ends in zip(*((t.source, t.target) for t in step.transfers), strict=True):
+            for ends in zip(*((t.source, t.target) for t in step.messages), strict=True):
                 assert len(set(ends)) == len(ends)
-            seen += [made for transfer in step.transfers for made in transfer.calls]
+            seen += [made for message in step.messages for made in message.calls]
         else:
             seen += step.calls.values()
     assert sorted(map(id, seen)) == sorted(id(made) for own in calls for made in own)

@@ -81,7 +81,7 @@ class Mesh:
             port = self._endpoint.rpartition(":")[2]
             if old:
                 self._socket.unbind(old)
-        self._listens_everywhere = address == "0.0.0.0"
+        self._listens_everywhere = address == network.EVERY_ADDRESS
         addresses = network.addresses() if self._listens_everywhere else (address,)
         self.card = Card(self._identity.public, int(port), addresses)
 

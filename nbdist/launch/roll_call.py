@@ -24,7 +24,7 @@ T = TypeVar("T")
 _NONCE = 16
 
 
-class Meeting:
+class RollCall:
     """Every wait here polls, because a store's own wait is deaf to Ctrl+C."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
@@ -32,7 +32,7 @@ class Meeting:
         self._timeout = timeout.total_seconds()
         self._turn = 0
         self.store: dist.Store = dist.PrefixStore("nbdist", store)
-        """Holds nothing from before the meeting."""
+        """Holds nothing from before the roll call."""
         nonce = secrets.token_bytes(_NONCE)
         self._put(f"nonce/{rank}", nonce)
         agreed = self._call_the_roll() if rank == 0 else self._answer_the_roll(nonce)

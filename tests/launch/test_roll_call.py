@@ -5,13 +5,13 @@ import pytest
 import torch.distributed as dist
 
 from nbdist.errors import FleetError
-from nbdist.launch.meeting import Meeting
+from nbdist.launch.roll_call import RollCall
 
 
 def attend(store, rank, size, word, seconds=60):
-    meeting = Meeting(store, rank, size, timedelta(seconds=seconds))
-    heard = meeting.exchange(f"{word} {rank}", str)
-    meeting.adjourn()
+    roll_call = RollCall(store, rank, size, timedelta(seconds=seconds))
+    heard = roll_call.exchange(f"{word} {rank}", str)
+    roll_call.adjourn()
     return heard
 
 
