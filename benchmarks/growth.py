@@ -1,5 +1,6 @@
 """How cost grows with ranks, output, size and cells; and what nbdist costs at rest."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -53,12 +54,13 @@ def _stand_ins(count: int, traced: bool) -> dict[str, float]:
                 for _ in range(5):
                     assert "Deadlock" in cluster.run("skip", check=False).verdict
 
-            return {
+            costs = {
                 "joining": joining,
                 "a cell": _seconds(cells, time.process_time) / 10,
                 "a verdict": _seconds(verdicts, time.process_time) / 5,
-                "memory": tracemalloc.get_traced_memory()[0] / 1e6,
             }
+            gc.collect()  # or the figure says mostly when the collector last ran
+            return {**costs, "memory": tracemalloc.get_traced_memory()[0] / 1e6}
 
 
 def with_stand_ins(turns: int) -> Iterator[Figure]:
@@ -72,10 +74,12 @@ def with_stand_ins(turns: int) -> Iterator[Figure]:
 
 
 def tenfold(turns: int) -> Iterator[Figure]:
+    # Both sizes are over 32 MiB. Below that, glibc reuses memory and spares the first touches.
+    data = np.ones(400_000_000, np.uint8)
     with Cluster(2) as cluster:
         works = {
             "printed lines": (50_000, lambda n: cluster.run(f"for i in range({n}): print(i)")),
-            "bytes pushed": (25_000_000, lambda n: cluster.push({"x": np.ones(n, np.uint8)})),
+            "bytes pushed": (40_000_000, lambda n: cluster.push({"x": data[:n]})),
             "cells": (50, lambda n: [cluster.run("pass") for _ in range(n)]),
         }
         for name, (size, work) in works.items():

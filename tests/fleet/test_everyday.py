@@ -213,6 +213,12 @@ def test_values_can_be_read_and_set_while_a_background_cell_runs(cluster):
     assert cell.wait().ok
 
 
+def test_sync_returns_only_after_the_earlier_cells(cluster):
+    cell = cluster.submit("import time; time.sleep(0.3 * rank)")
+    cluster.sync()
+    assert cell.done
+
+
 def test_a_pull_that_raises_names_the_rank_and_the_error(cluster):
     with pytest.raises(TransferError, match=r"rank 1 .*ZeroDivisionError"):
         cluster.pull("1 / (1 - rank)")
