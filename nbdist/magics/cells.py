@@ -14,7 +14,7 @@ from IPython.core.magic import cell_magic, line_magic, magics_class
 from nbdist.coordinator.cluster import BARRIER
 from nbdist.coordinator.records import CellError, CellResult, RankResult
 from nbdist.coordinator.stopping import STUCK
-from nbdist.magics.hints import with_push_hints
+from nbdist.magics.hints import with_hints
 from nbdist.magics.lines import flag, seconds, takes
 from nbdist.magics.notebook import NotebookMagics
 
@@ -117,7 +117,7 @@ class CellMagics(NotebookMagics):
         panel = Panel()
 
         def show(result: CellResult) -> None:
-            panel.update(with_push_hints(result, notebook.shell.user_ns))
+            panel.update(with_hints(result, notebook.shell))
 
         def show_unless_just_begun(result: CellResult) -> None:
             """A quick cell is then drawn once, with no flicker."""

@@ -66,7 +66,8 @@ class DataMagics(NotebookMagics):
             if not name.isidentifier():
                 raise UsageError(f"%dist_push takes names, and {name} is none. Assign it to one.")
             if name not in namespace:
-                known = [other for other in namespace if not other.startswith("_")]
+                ipythons = self.notebook.shell.user_ns_hidden  # such as open, exit and In
+                known = [other for other in namespace if other[:1] != "_" and other not in ipythons]
                 raise UsageError(
                     f"The notebook has no variable {name}. {nearest(name, known)}".strip()
                 )

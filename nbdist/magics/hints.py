@@ -1,46 +1,75 @@
-"""Help after an error that comes from mixing up the notebook and its ranks."""
+"""Help after an error that comes from a mistyped magic, or from code on the wrong side."""
 
+import difflib
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from IPython.core.error import UsageError
+
 from nbdist.coordinator.records import CellError, CellResult
 from nbdist.flags import spell_ranks
-from nbdist.magics.notebook import Notebook
+from nbdist.magics.notebook import Notebook, NotebookMagics
 
 _MISSING = re.compile(r"name '(\w+)' is not defined")
+_NO_MAGIC = re.compile(r"(?:Line magic function|Cell magic) `(%%?\S+)` not found\.")
+_GIVEN_TO_RANKS = ("torch", "dist", "rank", "world_size", "local_rank", "device")
 
 
-def with_push_hints(result: CellResult, namespace: Mapping[str, object]) -> CellResult:
-    """Add a note for each name that a rank missed and the notebook has."""
-    names = {
-        match[1]: None
-        for rank in result.ranks
-        if rank.failure is not None and rank.failure.name == "NameError"
-        if (match := _MISSING.match(rank.failure.message)) and match[1] in namespace
+def with_hints(result: CellResult, shell: Any) -> CellResult:
+    """Add a note for each name or magic that a rank missed and the notebook has."""
+    hints = {}
+    for failure in (rank.failure for rank in result.ranks if rank.failure is not None):
+        if failure.name == "NameError" and (match := _MISSING.match(failure.message)):
+            if (name := match[1]) in shell.user_ns:
+                hints[name] = f"{name} exists only in the notebook. Send it with  %dist_push {name}"
+        elif (match := _NO_MAGIC.match(failure.message)) and match[1] in _our_magics(shell):
+            hints[match[1]] = f"{match[1]} works only in the notebook. Give it a cell of its own."
+    return replace(result, notes=(*result.notes, *hints.values())) if hints else result
+
+
+def _magics(shell: Any) -> dict[str, Any]:
+    return {
+        prefix + name: magic
+        for kind, prefix in (("line", "%"), ("cell", "%%"))
+        for name, magic in shell.magics_manager.magics[kind].items()
     }
-    hints = [
-        f"{name} exists only in the notebook. Send it with  %dist_push {name}" for name in names
-    ]
-    return replace(result, notes=(*result.notes, *hints)) if hints else result
+
+
+def _our_magics(shell: Any) -> set[str]:
+    return {
+        name
+        for name, magic in _magics(shell).items()
+        if isinstance(getattr(magic, "__self__", None), NotebookMagics)
+    }
+
+
+def _magic_meant(typed: str, shell: Any) -> str | None:
+    """The nearest of all magics, if it is one of ours."""
+    nearest = difflib.get_close_matches(typed.lower(), _magics(shell), n=1, cutoff=0.75)
+    return nearest[0] if nearest and nearest[0] in _our_magics(shell) else None
+
+
+def _way_to(name: str, ranks: str) -> str:
+    fetch = "." if name in _GIVEN_TO_RANKS else f", or fetch it with  {name} = %dist_pull {name}"
+    return f"{name} exists only on {ranks}. Begin the cell with %%distributed{fetch}"
 
 
 @contextmanager
 def installed(notebook: Notebook) -> Iterator[None]:
     shell = notebook.shell
 
-    def hint_at_pull(result: Any) -> None:
+    def hint(result: Any) -> None:
         error = getattr(result, "error_in_exec", None)
         match = _MISSING.match(str(error)) if isinstance(error, NameError) else None
         if match and notebook.frontend and (ranks := notebook.frontend.ranks_that_have(match[1])):
-            print(
-                f"{match[1]} exists only on {spell_ranks(ranks)}. Begin the cell with "
-                f"%%distributed, or fetch it with  {match[1]} = %dist_pull {match[1]}",
-                file=sys.stderr,
-            )
+            print(_way_to(match[1], spell_ranks(ranks)), file=sys.stderr)
+        match = _NO_MAGIC.match(str(error)) if isinstance(error, UsageError) else None
+        if match and (meant := _magic_meant(match[1], shell)):
+            print(f"Did you mean {meant}?", file=sys.stderr)
 
     local_debug = shell.find_line_magic("debug")
 
@@ -56,7 +85,7 @@ def installed(notebook: Notebook) -> Iterator[None]:
     debug.__dict__.update(local_debug.__dict__)  # IPython's marks, such as needs_local_scope
     magics = shell.magics_manager.magics["line"]
     magics["debug"] = debug
-    shell.events.register("post_run_cell", hint_at_pull)
+    shell.events.register("post_run_cell", hint)
     yield
-    shell.events.unregister("post_run_cell", hint_at_pull)
+    shell.events.unregister("post_run_cell", hint)
     magics["debug"] = local_debug

@@ -94,6 +94,36 @@ def test_a_mistyped_line_gets_one_line_and_costs_nothing(notebook, cell, says):
     assert "3.0" in notebook.run(SUM)
 
 
+@pytest.mark.parametrize(
+    ("cell", "meant"),
+    [
+        ("%dist-init", "%dist_init"),
+        ("%dist_int -n 2", "%dist_init"),
+        ("%%distribute\npass", "%%distributed"),
+        ("%%Distributed\npass", "%%distributed"),
+        ("%%rank1\npass", "%%rank"),
+    ],
+)
+def test_a_mistyped_magic_suggests_the_one_that_was_meant(notebook, cell, meant):
+    assert f"Did you mean {meant}?" in notebook.fail(cell)
+
+
+@pytest.mark.parametrize("cell", ["%timeitt 1", "%tensorboard", "%dist_push nope"])
+def test_nothing_is_suggested_that_is_ipythons_own(notebook, cell):
+    assert "Did you mean" not in notebook.fail(cell)
+
+
+def test_one_of_our_magics_on_a_rank_is_sent_back_to_the_notebook(notebook):
+    text = notebook.fail("%%distributed\n%dist_status")
+    assert text.count("%dist_status works only in the notebook") == 1
+    assert "only in the notebook" not in notebook.fail("%%distributed\n%no_such_magic")
+
+
+def test_a_forgotten_cell_magic_does_not_suggest_pulling_a_module(notebook):
+    text = notebook.fail("dist.barrier()")
+    assert "Begin the cell with %%distributed." in text and "%dist_pull" not in text
+
+
 def test_push_and_pull_move_values_without_assigning_names(notebook):
     notebook.run(
         "a, rows = 1, list(range(5))\n%dist_push a\n%dist_push --ranks [0, 1] rows --split"
