@@ -67,6 +67,7 @@ def hardware() -> int:
     tests += [f"tests/fleet/test_{name}.py" for name in ("devices", "mistakes", "values")]
     steps = [["nbdist", "doctor"], ["pytest", "--tb=short", *tests]]
     report, status = CHECKOUT / "hardware-report.txt", 0
+    print("This takes a few minutes, and its output goes to the report.", flush=True)
     with report.open("w", encoding="utf-8") as file:
         for step in steps:
             print("$", *step, flush=True)
@@ -74,9 +75,17 @@ def hardware() -> int:
             env = {**os.environ, "PYTHONUTF8": "1"}
             argv = [str(PYTHON), "-m", *step]
             status |= subprocess.call(argv, cwd=CHECKOUT, env=env, stdout=file, stderr=file)
-    print(f"{'Something failed' if status else 'All passed'}. The report is in {report}")
+    print(verdict(status, report.read_text(encoding="utf-8", errors="replace")))
+    print(f"The report is in {report}")
     print("It holds this machine's name, addresses and paths, so read it before you send it.")
     return status
+
+
+def verdict(status: int, report: str) -> str:
+    outcome = "Something failed." if status else "Nothing failed."
+    if all(f"There is no {kind} device" in report for kind in ("cuda", "mps")):
+        return f"{outcome} The GPU tests were skipped, because the torch in .venv sees no GPU."
+    return outcome
 
 
 def lint() -> int:
