@@ -52,7 +52,9 @@ class Door:
         trusts: Callable[[bytes], bool],
     ) -> None:
         self.address = address
-        self.reception = Reception(keys.public, keyring, fleet.seats.note, self._farewell)
+        self.reception = Reception(
+            keys.public, keyring, fleet.seats.note, fleet.seats.drop_notes, self._farewell
+        )
         self._fleet, self._trusts, self._local = fleet, trusts, keyring is None
         self._by_agent: dict[bytes, _Session] = {}
         self._by_route: dict[bytes, _Session] = {}

@@ -36,10 +36,12 @@ class Reception:
         key: bytes,
         keyring: Keyring | None,
         note: Callable[[str], None],
+        paired: Callable[[str], None],
         farewell: Callable[[bytes], None],
     ) -> None:
         self.code: Code | None = None
         self._key, self._keyring, self._note, self._farewell = key, keyring, note, farewell
+        self._paired = paired
         self._callers: Counter[str] = Counter()
 
     async def serve(self, connection: socket.socket) -> None:
@@ -100,6 +102,7 @@ class Reception:
                 refuse(p.Refusal("closed", f"The notebook could not save the key: {error}"))
             else:
                 line.say(ours)
+                self._paired(who)
         else:
             code.wrong[line.address] += 1
             refuse(p.Refusal("wrong code", "It gave the wrong code."))

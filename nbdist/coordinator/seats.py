@@ -33,8 +33,8 @@ class Request:
 
 class _News(NamedTuple):
     text: str
-    of_variables: bool
-    """Whether it tells of lost variables, and so still matters after another %dist_init."""
+    emptied: Sequence[Process] = ()
+    """The ranks that lost their variables, which still matters after another %dist_init."""
 
 
 class Seats:
@@ -81,6 +81,10 @@ class Seats:
             self.notes = [*self.notes[-_MAX_NEWS:], text]
             self.changed()
 
+    def drop_notes(self, about: str) -> None:
+        self.notes = [note for note in self.notes if about not in note]
+        self.changed()
+
     def take_news(self) -> list[str]:
         """What happened to ranks while no cell was there to say so."""
         news, self._untold = self._untold, []
@@ -109,7 +113,7 @@ class Seats:
             self._halt(there[0].gone)
         told = [self.schedule.lose(process, process.gone) for process in there]
         if there and not any(told):
-            self._untold.append(_News(news, of_variables=False))
+            self._untold.append(_News(news))
         if machine.local:
             self.answer(FleetError(news))
         self._take_vacant_seats()
@@ -148,7 +152,7 @@ class Seats:
         self._form(what)
         if not self.schedule.lose(process, what, failure):
             cause = failure.message if failure else what
-            self._untold.append(_News(f"{cause}\n{news}", of_variables=True))
+            self._untold.append(_News(f"{cause}\n{news}", [process]))
             del self._untold[:-_MAX_NEWS]
 
     def _seat_if_complete(self) -> None:
@@ -174,8 +178,9 @@ class Seats:
         self.settings = settings
         self._tell_spares()
         if not first:
-            self._untold = [news for news in self._untold if news.of_variables]
-            self.note(_changes(before, self.lineup))
+            self._untold = [news for news in self._untold if news.emptied]
+            emptied = {process.rank for news in self._untold for process in news.emptied}
+            self.note(_changes(before, self.lineup, emptied))
         same = (old.backend, old.check, old.listen) == (
             settings.backend,
             settings.check,
@@ -210,7 +215,7 @@ class Seats:
             for process in there:
                 self.schedule.lose(process, news)
             self.note(news)
-            self._untold.append(_News(news, of_variables=True))
+            self._untold.append(_News(news, there))
             seated = self.lineup.machines
 
     def _tell_spares(self) -> None:
@@ -250,8 +255,8 @@ def _capital(process: Process) -> str:
     return f"R{str(process)[1:]}"
 
 
-def _changes(before: Sequence[Process], after: Sequence[Process]) -> str:
-    old = set(before)
+def _changes(before: Sequence[Process], after: Sequence[Process], emptied: set[int]) -> str:
+    old = {process for process in before if process.rank not in emptied}
     kinds = {
         "Kept {}, variables and all.": [p.rank for p in after if p in old],
         "Restarted {}, empty.": [p.rank for p in after if p not in old and p.rank < len(before)],

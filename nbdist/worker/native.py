@@ -13,6 +13,9 @@ from nbdist.system import code_pages
 TOKEN_SIZE = 16
 
 _ACCENT_IN_A_WORD = re.compile("(?<=[A-Za-z])[\xc0-\xff]|[\xc0-\xff](?=[A-Za-z])")
+# Some builds of Gloo print this whenever they connect, which is our doing and not the cell's.
+_GREETING = re.compile(r"\[Gloo\] Rank \d+ is connected to \d+ peer ranks\..*\n")
+_GREETING_BEGUN = re.compile(r"\[Gloo\] Rank [\w .:\r]{0,100}\Z")  # it comes in several writes
 _BOXES = re.compile("[\u2500-\u259f]{3,}")
 
 
@@ -35,6 +38,7 @@ class Reader:
         self._token = token
         self._held = b""
         self._partial = b""
+        self._greeting = ""
 
     def feed(self, data: bytes) -> Iterator[str]:
         data, self._held = self._held + data, b""
@@ -61,7 +65,10 @@ class Reader:
             self._partial = data[used:]
         except UnicodeDecodeError:
             text = "".join(map(_decode_line, data.splitlines(keepends=True)))
-        if text:
+        text = _GREETING.sub("", self._greeting + text)
+        begun = None if final else _GREETING_BEGUN.search(text)
+        self._greeting = begun[0] if begun else ""
+        if text := text.removesuffix(self._greeting):
             yield text
 
 

@@ -33,9 +33,6 @@ from nbdist.worker.warden import Warden
 _BATCH = 0.02  # the first text goes at once, and what follows at this pace
 _TAIL = 10_000  # characters of stderr kept to explain a death
 
-# Some builds of Gloo print this whenever they connect, which is our doing and not the cell's.
-_GLOO_CHATTER = re.compile(r"\[Gloo\] Rank \d+ is connected to \d+ peer ranks\..*\n")
-
 _Stream = Literal["stdout", "stderr"]
 _read: Decoder[j.FromRank | Booted | Ended] = Decoder(j.FromRank | Booted | Ended)
 
@@ -179,9 +176,7 @@ class RankProcess:
             if not piece:
                 self._unmarked.discard(name)
             elif self._ready and not isinstance(piece, Note):
-                text = _GLOO_CHATTER.sub("", piece)
-                if text:
-                    self._report(j.Printed(name, text))
+                self._report(j.Printed(name, piece))
         self._release()
 
     def _report(self, message: j.FromRank, blob: Bytes = b"") -> None:

@@ -107,6 +107,7 @@ def test_a_wrong_code_is_refused_on_both_sides_and_never_tried_again(notebook, s
         worker.wait_for(answer)
     assert notebook.joined() == ["pc✓"]
     assert notebook.service._door.reception.code.wrong.total() == 1
+    assert "pc✓ (127.0.0.1)" not in str(notebook.notes())
 
 
 def test_a_wrong_code_with_nobody_to_type_ends_the_worker(notebook, tmp_path):

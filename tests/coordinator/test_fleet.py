@@ -288,3 +288,11 @@ def test_a_worker_that_was_rebooted_takes_its_own_seat_and_a_stranger_does_not(w
     assert world.fleet.lineup[1].machine.silent
     again = world.join("b")
     assert world.fleet.lineup[1].machine is again and again.name == "b"
+
+
+def test_a_rank_that_came_back_empty_is_not_said_to_have_kept_its_variables(world):
+    seats = world.fleet.seats
+    seats.left(world.fleet.lineup[1].machine, "it was stopped")
+    world.join("b")
+    seats.configure(seats.settings, world.outcomes.append)
+    assert seats.notes == ["Kept rank 0, variables and all. Restarted rank 1, empty."]

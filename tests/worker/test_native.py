@@ -30,3 +30,10 @@ def test_text_and_notes_come_apart_however_the_reads_fall(seed):
 )
 def test_legacy_code_pages_are_told_apart(text, page):
     assert "".join(Reader(TOKEN).feed(text.encode(page) + "✓\n".encode())) == text + "✓\n"
+
+
+def test_gloos_greeting_is_left_out_and_what_only_begins_like_it_is_kept():
+    reader = Reader(TOKEN)
+    writes = [b"[Gloo] Rank ", b"1 is connected to 1", b" peer ranks. So\nmine\n", b"[Gloo] Rank 7"]
+    pieces = [piece for data in (*writes, TOKEN + b"\0") for piece in reader.feed(data)]
+    assert pieces == ["mine\n", "[Gloo] Rank 7", Note("")]
