@@ -35,16 +35,18 @@ def _size(size: int) -> str:
 
 
 def on_loopback(turns: int) -> Iterator[Figure]:
-    targets = {("gloo", KB): 2.0, ("gloo", 16 * MB): 1.1, ("zmq", KB): 1.25, ("zmq", 16 * MB): None}
+    """With three times the turns, since here the scheduler and the allocator make most noise."""
+    targets = {("gloo", KB): 2.0, ("gloo", 16 * MB): 1.1, ("zmq", KB): 1.25}
     with Network() as network:
         hosts = [network.host("one")]
         with bare_gloo(hosts, 2) as bare:
             for engine in ("gloo", "zmq"):
                 with fleet(hosts, 2, engine) as cluster:
-                    compare = partial(_compare, ours=timer(cluster), theirs=bare, turns=turns)
-                    for size in (KB, 16 * MB):
+                    compare = partial(_compare, ours=timer(cluster), theirs=bare, turns=3 * turns)
+                    for size in (KB, 32 * KB, 16 * MB):
                         work = f"all_reduce on `{engine}`, {_size(size)}"
-                        yield compare(work, _call("all_reduce", size), target=targets[engine, size])
+                        target = targets.get((engine, size))
+                        yield compare(work, _call("all_reduce", size), target=target)
                     target = 1.05 if engine == "gloo" else None
                     yield compare(f"a DDP step on `{engine}`", "ddp_step(4)", target=target)
 

@@ -204,7 +204,7 @@ class Epoch:
     def make_engine(self, group: Collectives, team: Team) -> ZmqEngine:
         if self.engine != "gloo" or group.size == 1:
             return ZmqEngine(group)
-        return GlooEngine(group, self.own_store(team), self.addresses[self.rank])
+        return GlooEngine(group, self.own_store(team), self.addresses[self.rank], self.checks)
 
     def own_store(self, team: Team) -> LinkStore:
         """Where an engine's ranks find each other, empty in each epoch. For any other thread."""

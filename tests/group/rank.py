@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from nbdist.group.build import probe
+from nbdist.group.engines import gloo
 from nbdist.group.member import Member
 
 
@@ -34,6 +35,8 @@ def execute(source, number, names):
 def serve(read, write, listen="127.0.0.1"):
     torch.set_num_threads(1)
     running = False
+    # Or these tests' small tensors would never reach Gloo. A cell may put the limit back.
+    rides, gloo.RIDES = gloo.RIDES, 0
 
     def interrupted(*_):
         if running:
@@ -71,6 +74,7 @@ def serve(read, write, listen="127.0.0.1"):
         threading.Thread(target=task, name="nbdist-test", daemon=True).start()
     say("card", member.card, probe())
     names = {"torch": torch, "dist": dist, "time": time, "member": member, "say": say}
+    names["let_small_calls_ride"] = lambda: setattr(gloo, "RIDES", rides)
     while cell := cells.get():
         number, epoch, trace, source = cell
         value = error = None

@@ -121,6 +121,26 @@ def test_without_checks_gloo_still_gives_results_and_verdicts():
         assert bench.run(SUM) == [3, 3]
 
 
+def test_on_gloo_a_small_call_rides_with_its_meeting():
+    with Bench(3, "gloo") as bench:
+        bench.run("from tests.group.conformance import *; let_small_calls_ride()")
+        assert bench.run("each_call(range(8), SMALL) + each_call([1], LARGE[:1])") == [135] * 3
+        # Rank 0's data rides and the others' would go to Gloo.
+        outcomes = bench.attempt("dist.all_reduce(torch.ones(100_000 if rank else 4))")
+        assert all("Ranks disagree at all_reduce" in outcome.text for outcome in outcomes)
+        counts = bench.run("""
+            from unittest import mock
+            from nbdist.group.engines.gloo import GlooEngine
+            real, counts = GlooEngine._run, []
+            with mock.patch.object(GlooEngine, "_run", autospec=True, side_effect=real) as run:
+                for size in (4, 4, 2048, 2049):
+                    dist.all_reduce(torch.ones(size))
+                    counts.append(run.call_count)
+            counts
+        """)
+        assert counts == [[1, 1, 1, 2]] * 3
+
+
 @pytest.mark.slow
 def test_faults_and_groups_leave_no_threads_or_descriptors_behind(pair):
     process = psutil.Process(pair.ranks[0].process.pid)

@@ -1,7 +1,8 @@
 """The gloo engine: torch's Gloo, given only what it gets right on every build.
 
 It sees contiguous host memory, as bytes unless it must add them up, and only once the meeting has
-shown that every member is there. Reductions that it refuses or gets wrong take the links.
+shown that every member is there. Reductions that it refuses or gets wrong take the links. So does
+data small enough to ride with the meeting, which has to cross them anyway.
 """
 
 import sys
@@ -31,6 +32,9 @@ _IN_PLACE = sys.platform == "linux"
 """Only the tcp transport can be cut off in the middle of a call. On the others Gloo gets a copy,
 so that an abandoned call cannot write to the user's tensor later."""
 
+RIDES = 16 << 10
+"""The most bytes that a rank sends with a meeting, to all of its peers together."""
+
 _MOMENT = timedelta(milliseconds=5)
 
 _OPS = {
@@ -54,9 +58,9 @@ class GlooLane(Lane, Protocol):
 class GlooEngine(ZmqEngine):
     _lane: GlooLane
 
-    def __init__(self, lane: GlooLane, store: dist.Store, address: str) -> None:
+    def __init__(self, lane: GlooLane, store: dist.Store, address: str, meets: bool) -> None:
         super().__init__(lane)
-        self._store, self._address = store, address
+        self._store, self._address, self._meets = store, address, meets
         self._gloo: Any = None
         self._nearby = _IN_PLACE and address == LOOPBACK
         self._busy = False
@@ -76,7 +80,7 @@ class GlooEngine(ZmqEngine):
             cut.wait(0.5)
 
     def all_reduce(self, data: memoryview, how: Reduction) -> Steps:
-        if not _reduces(how):
+        if self._rides(len(data)) or not _reduces(how):
             yield from super().all_reduce(data, how)
             return
         options = dist.AllreduceOptions()
@@ -84,7 +88,7 @@ class GlooEngine(ZmqEngine):
         yield from self._update(data, how.dtype, lambda t: self._gloo.allreduce([t], options))
 
     def reduce(self, data: memoryview, root: int, how: Reduction) -> Steps:
-        if not _reduces(how):
+        if self._rides(len(data)) or not _reduces(how):
             yield from super().reduce(data, root, how)
             return
         options = dist.ReduceOptions()
@@ -95,11 +99,16 @@ class GlooEngine(ZmqEngine):
         )
 
     def broadcast(self, data: memoryview, root: int) -> Steps:
+        if self._rides(len(data)):
+            return super().broadcast(data, root)
         options = dist.BroadcastOptions()
         options.rootRank = root
         return self._update(data, torch.uint8, lambda t: self._gloo.broadcast([t], options))
 
     def all_gather(self, data: memoryview, pieces: Sequence[memoryview]) -> Steps:
+        if self._rides(max(map(len, pieces))):
+            yield from super().all_gather(data, pieces)
+            return
         if any(len(piece) != len(data) for piece in pieces):
             yield from self.exchange([data] * self.size, pieces)
             return
@@ -114,6 +123,9 @@ class GlooEngine(ZmqEngine):
     def reduce_scatter(
         self, pieces: Sequence[memoryview], out: memoryview, how: Reduction
     ) -> Steps:
+        if self._rides(max(map(len, pieces))):
+            yield from super().reduce_scatter(pieces, out, how)
+            return
         for span in _spans(max(map(len, pieces)), _PIECE // self.size):
             sizes = [len(out[span])] * self.size
             parts = yield from self._swap([piece[span] for piece in pieces], sizes)
@@ -124,6 +136,10 @@ class GlooEngine(ZmqEngine):
         parts = yield from self._swap(gives, [len(piece) for piece in takes])
         for piece, part in zip(takes, parts, strict=True):
             piece[:] = part
+
+    def _rides(self, size: int) -> bool:
+        """Not a group's first call: if Gloo cannot connect, that should show at once."""
+        return self._meets and self._gloo is not None and size * (self.size - 1) <= RIDES
 
     def _gather(self, outputs: list[list[torch.Tensor]], mine: list[torch.Tensor]) -> Any:
         return self._gloo.allgather(outputs, mine)
