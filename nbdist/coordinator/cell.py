@@ -97,7 +97,8 @@ class Cell:
         try:
             yield
         finally:
-            self._service.post(count, -1)
+            if not self.done:  # waking the coordinator would only delay the last picture
+                self._service.post(count, -1)
 
     def _answer_prompts(
         self, result: CellResult, on_input: OnInput | None, on_update: OnUpdate | None

@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 import re
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -11,6 +12,8 @@ from typing import IO, Any
 from nbdist.system import code_pages
 
 TOKEN_SIZE = 16
+
+_READ = 1 << 16
 
 _ACCENT_IN_A_WORD = re.compile("(?<=[A-Za-z])[\xc0-\xff]|[\xc0-\xff](?=[A-Za-z])")
 # Some builds of Gloo print this whenever they connect, which is our doing and not the cell's.
@@ -86,10 +89,26 @@ def _likelihood(text: str) -> int:
 
 
 def drain(pipe: IO[bytes], token: bytes, heard: Callable[[list[str] | None], None]) -> None:
-    """Call `heard` on this loop with what arrives, and with None at the end.
+    """Call `heard` on this loop with what arrives, and with None at the end."""
+    loop, reader = asyncio.get_running_loop(), Reader(token)
+    if sys.platform == "win32":  # which cannot select on a pipe
+        _drain_on_a_thread(pipe, reader, heard)
+        return
 
-    A thread does the reading, because Windows cannot select on a pipe.
-    """
+    def read() -> None:
+        if data := pipe.read(_READ):
+            heard(list(reader.feed(data)))
+        else:
+            loop.remove_reader(pipe)
+            pipe.close()
+            heard(None)
+
+    loop.add_reader(pipe, read)
+
+
+def _drain_on_a_thread(
+    pipe: IO[bytes], reader: Reader, heard: Callable[[list[str] | None], None]
+) -> None:
     loop = asyncio.get_running_loop()
     room = threading.Semaphore(4)
 
@@ -98,9 +117,8 @@ def drain(pipe: IO[bytes], token: bytes, heard: Callable[[list[str] | None], Non
         heard(pieces)
 
     def read() -> None:
-        reader = Reader(token)
         with pipe, suppress(OSError):
-            while (data := pipe.read(1 << 16)) and post(loop, deliver, list(reader.feed(data))):
+            while (data := pipe.read(_READ)) and post(loop, deliver, list(reader.feed(data))):
                 room.acquire()
         post(loop, heard, None)
 
