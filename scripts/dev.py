@@ -55,8 +55,10 @@ def demo() -> int:
 def test(quick: bool, pytest_arguments: list[str]) -> int:
     set_up(".[dev]")
     tools, selection = (["namespaces"], ["-m", "not slow"]) if quick else ([], [])
+    # Two files at a time: much of a test's time goes in waiting, or on one core.
+    side_by_side = ["--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder"]
     return run(PYTHON, "-m", "tests.lab", *tools) or run(
-        PYTHON, "-m", "pytest", *selection, *pytest_arguments
+        PYTHON, "-m", "pytest", *side_by_side, *selection, *pytest_arguments
     )
 
 
