@@ -36,5 +36,6 @@ def test_a_mistyped_command_gets_one_line(argv, says, capsys):
 
 
 def test_ctrl_c_ends_a_command_without_a_traceback(monkeypatch):
-    monkeypatch.setattr(machine, "run", lambda _: signal.raise_signal(signal.SIGINT))
+    # Not a real signal, which a test run that a shell put in the background would ignore.
+    monkeypatch.setattr(machine, "run", lambda _: signal.default_int_handler(signal.SIGINT, None))
     assert main(["doctor"]) == 130
