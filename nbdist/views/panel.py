@@ -80,7 +80,9 @@ class Panel:
         native = any(outputs.needs_front_end(out) for p in arranged for out in p.first.outputs)
         if self._live:
             self._live.draw(result, arranged, drawing)
-        if not native:
+        if result.ok and not (self._live or drawing or any(r.outputs for r in result.ranks)):
+            self._slot.show(text, html)  # a widget would only repeat that the ranks are done
+        elif not native:
             self._slot.settle(text, html)
         elif self._slot.in_editor:
             self._hand_over(result, arranged, text, drawing)

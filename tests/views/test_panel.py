@@ -20,6 +20,7 @@ def ended(text): return cell(rank(0, printed(text)))
 "torch" in sys.modules
 """,
     "quick": "p = panel.Panel(); p.update(running('')); p.update(ended('quick'))",
+    "silent": "panel.Panel().update(cell(rank(0)))",
     "unfinished": """
 panel.QUICK = 0
 p = panel.Panel()
@@ -89,6 +90,11 @@ def test_one_output_carries_text_html_and_a_widget_whose_state_is_saved(notebook
     assert output.data["text/plain"] == "[rank 0] macbook, cpu: done (12 ms)\nquick"
     widget = widgets(notebook)[output.data[WIDGET_MIME]["model_id"]]
     assert widget["state"]["value"] == output.data["text/html"]
+
+
+def test_a_quick_cell_with_nothing_to_show_has_its_pane_and_no_widget(notebook):
+    (output,) = outputs(notebook, "silent")
+    assert set(output.data) == {"text/plain", "text/html"} and "done" in output.data["text/html"]
 
 
 def test_a_running_cell_is_a_widget_that_has_its_latest_output(notebook):
