@@ -15,7 +15,7 @@ from nbdist.coordinator.verdict import judge
 from nbdist.group.choice import choose
 from nbdist.wire import group as wire
 
-PATIENCE = 60
+PATIENCE = 180  # on a busy machine, importing torch under Wine takes over a minute
 ROOT = Path(__file__).parents[2]
 
 # torch is imported once, by the server that the ranks are forked from.
