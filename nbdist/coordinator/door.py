@@ -17,6 +17,7 @@ from nbdist.coordinator.reception import Reception
 from nbdist.coordinator.roster import Machine
 from nbdist.errors import FleetError, ProtocolError
 from nbdist.system.network import listen, port_owner
+from nbdist.wire.accepting import accept_callers
 from nbdist.wire.keys import KeyPair, Keyring
 from nbdist.wire.link import Frames, Link, aside, read_aside
 from nbdist.wire.machines import PORTS, Aside, Down, Goodbye, Hello, Ping, Pong, Start, Up, Welcome
@@ -77,9 +78,7 @@ class Door:
             raise _cannot_listen(taken or 0, port or 0, error) from None
         self.pairing_port: int = self._listener.getsockname()[1]
         self._gate, self._router = Pump(gate, self._check_key), Pump(router, self._arrived)
-        self._listener.setblocking(False)
-        self._callers: set[asyncio.Task[None]] = set()
-        asyncio.get_running_loop().add_reader(self._listener, self._accept)
+        accept_callers(self._listener, self.reception.serve)
 
     def close(self, reason: str) -> None:
         asyncio.get_running_loop().remove_reader(self._listener)
@@ -98,12 +97,6 @@ class Door:
                 session.link.send_aside(encode(Ping(time.time())))
             else:
                 self._dismiss(session, "Another run of this worker has taken its seat")
-
-    def _accept(self) -> None:
-        with suppress(OSError):  # the caller has hung up already
-            caller = asyncio.ensure_future(self.reception.serve(self._listener.accept()[0]))
-            self._callers.add(caller)
-            caller.add_done_callback(self._callers.discard)
 
     def _check_key(self, request: list[zmq.Frame]) -> None:
         """ZMQ's authentication protocol (ZAP, RFC 27) asks whether this client may come in."""

@@ -16,8 +16,9 @@ from nbdist.errors import ProtocolError
 from nbdist.system import NAME, stay_awake
 from nbdist.system.devices import Devices
 from nbdist.system.gpus import gpus
-from nbdist.system.network import LOOPBACK
+from nbdist.system.network import LOOPBACK, listen
 from nbdist.wire import machines as m
+from nbdist.wire.accepting import accept_callers
 from nbdist.wire.group import CanaryPlan
 from nbdist.wire.jobs import Displayed, FromRank, Printed, Ready
 from nbdist.wire.link import Frames, Link
@@ -56,16 +57,14 @@ class Agent:
         self._dropping: set[int] = set()
         self._canary: Canary | None = None
         self._awake: ExitStack | None = None
-        self._callers: set[asyncio.Task[None]] = set()
 
     @property
     def serving(self) -> bool:
         return bool(self._session)
 
     async def open(self) -> None:
-        self._server = socket.create_server((LOOPBACK, 0), backlog=512)
-        self._server.setblocking(False)
-        asyncio.get_running_loop().add_reader(self._server, self._accept)
+        self._server = listen(LOOPBACK, None)
+        accept_callers(self._server, self._admit_rank)
         psutil.cpu_percent()  # it reports the use since the call before
 
     async def close(self) -> None:
@@ -171,12 +170,6 @@ class Agent:
         if self._canary is not None:
             self._canary.stop()
             self._canary = None
-
-    def _accept(self) -> None:
-        with suppress(OSError):  # the caller has hung up already
-            caller = asyncio.ensure_future(self._admit_rank(self._server.accept()[0]))
-            self._callers.add(caller)
-            caller.add_done_callback(self._callers.discard)
 
     async def _admit_rank(self, connection: socket.socket) -> None:
         """Any user of this machine can connect here, but only a rank has its token."""

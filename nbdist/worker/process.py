@@ -138,9 +138,10 @@ class RankProcess:
                 self._release()
             case j.Started() if run and message.job == run.job:
                 self._started = True
-                self._unannounced = message, self._loop.call_later(_BATCH, self._announce_start)
-                if run.task is not None:  # whose data waits for it
-                    self._announce_start()
+                if run.task is None:
+                    self._unannounced = message, self._loop.call_later(_BATCH, self._announce_start)
+                else:
+                    self._report(message)  # a task's data waits for it
                 self._interrupt()
             case _:
                 self._report(message, blob)
