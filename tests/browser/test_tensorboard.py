@@ -53,7 +53,46 @@ def shows_the_run(cell):
     expect(board.locator("scalar-card").first).to_contain_text("0.0204")  # 1 / 49
 
 
-def test_a_workers_tensorboard_opens_in_the_notebook_and_again_after_a_restart(browser, server, pc):
+RECORD = """import asyncio, threading, tornado.web, tornado.websocket
+cookies = {}
+class Recorder(tornado.websocket.WebSocketHandler):
+    def prepare(self):
+        cookies[self.request.path] = self.request.headers.get("Cookie", "")
+        if "Upgrade" not in self.request.headers:
+            self.set_cookie("own", "kept")
+            self.finish(cookies)
+    def on_message(self, message): self.write_message(message.upper())
+sockets = tornado.netutil.bind_sockets(7860, "127.0.0.1")
+async def serve():
+    tornado.httpserver.HTTPServer(tornado.web.Application([("/.*", Recorder)])).add_sockets(sockets)
+    await asyncio.Event().wait()
+threading.Thread(target=lambda: asyncio.run(serve()), daemon=True).start()
+"""
+CALL = """async () => {
+    await fetch("/post", {method: "POST", body: new Uint8Array(1e6).fill(10)});
+    const socket = new WebSocket("ws://127.0.0.1:7860/socket");
+    socket.onopen = () => socket.send("hello");
+    const answer = await new Promise(resolve => socket.onmessage = resolve);
+    return [answer.data, await (await fetch("/last")).json()];
+}"""
+
+
+def keeps_the_login_from_a_workers_page(notebook):
+    notebook.run(RECORD)
+    notebook.run("%dist_forward 7860")
+    jar = notebook.page.context.cookies()
+    (login,) = (each["value"] for each in jar if each["name"].startswith("username-"))
+    with notebook.page.expect_popup() as opened:
+        notebook.page.get_by_role("link", name="http://127.0.0.1:7860/").click()
+    with closing(opened.value) as page:
+        page.wait_for_url("http://127.0.0.1:7860/")
+        answer, cookies = page.evaluate(CALL)
+    assert answer == "HELLO" and "_xsrf=" in cookies["/"]  # so the browser sends Jupyter's cookies
+    assert all("own=kept" in cookies[path] for path in ("/post", "/socket", "/last"))
+    assert not any(login in each for each in cookies.values())
+
+
+def test_a_workers_tensorboard_opens_again_after_a_restart_and_gets_no_login(browser, server, pc):
     server.write("remote.ipynb")
     (server.folder / "model.py").write_text("def loss(step): return 1 / step")
     with Notebook(browser, server, "remote.ipynb") as notebook:
@@ -72,4 +111,5 @@ def test_a_workers_tensorboard_opens_in_the_notebook_and_again_after_a_restart(b
         listed.write_bytes(entry)  # as after a power cut
         expect(notebook.finished(board)).not_to_contain_text("Reusing")
         shows_the_run(board)
+        keeps_the_login_from_a_workers_page(notebook)
     assert (pc.work / "runs").is_dir() and not (server.folder / "runs").exists()

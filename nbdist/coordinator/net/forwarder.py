@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from nbdist.coordinator.fleet import Fleet
+from nbdist.coordinator.net.cookies import FilteredSocket
 from nbdist.coordinator.state.workers import Machine
 from nbdist.errors import FleetError
 from nbdist.system.network import LOOPBACK, close_listener
@@ -116,7 +117,7 @@ class Forwarder:
             opened.tunnels.remove(tunnel)
             self._resume()
 
-        tunnel = end.open(connection, forward.port, dialled, closed)
+        tunnel = end.open(FilteredSocket(connection), forward.port, dialled, closed)
         opened.tunnels.add(tunnel)
 
 
