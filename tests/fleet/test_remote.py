@@ -262,16 +262,31 @@ def test_a_sharded_checkpoint_loads_everywhere_by_the_advice_of_its_error(lab, c
         "dcp.load(state, checkpoint_id='runs/step 1')\n"
         "assert state['w'].full_tensor().equal(whole)"
     )
-    with pytest.raises(CellError) as raised:
+    export = (
+        "from torch.distributed.checkpoint.format_utils import dcp_to_torch_save\n"
+        "dcp_to_torch_save('runs/step 1', 'whole.pt')"
+    )
+    with pytest.raises(CellError, match=r"has no checkpoint(.|\n)*  %dist_mirror 'runs/step 1'"):
         cluster.run(load)
+    with pytest.raises(CellError) as raised:
+        cluster.run(export, ranks=0)
     (hint,) = with_hints(raised.value.result, shell=None).notes
     assert hint.endswith("  %dist_mirror 'runs/step 1'")
     done = cluster.mirror("runs/step 1")
     assert done.copied == (".metadata", "__0_0.distcp", "__1_0.distcp", "__2_0.distcp")
     cluster.run(load)
     cluster.run(f"whole += 1\n{save}")
+    for code, ranks in (load, None), (export, 0), (export, 1):
+        with pytest.raises(CellError, match=r"two saves(.|\n)*  %dist_mirror 'runs/step 1'"):
+            cluster.run(code, ranks=ranks)
     cluster.mirror("runs/step 1")
     cluster.run(load)
+    cluster.run(f"{export}\nassert torch.load('whole.pt')['w'].equal(whole)", ranks=1)
+    cluster.run("dcp.save({'w': whole + 1}, checkpoint_id='runs/step 1', no_dist=True)", ranks=0)
+    with pytest.raises(CellError, match="another checkpoint"):  # the PC has all of the older one
+        cluster.run(load)
+    cluster.mirror("runs/step 1")
+    cluster.run(f"whole += 1\n{load}")
 
 
 def test_any_rank_of_a_machine_or_its_name_makes_it_the_winner(lab, cluster):

@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 
+from nbdist.compat import torch_checkpoint
 from nbdist.compat.frameworks_private import (
     LIGHTNING_ENTER_BARRIER,
     LIGHTNING_RESUME,
@@ -29,6 +30,7 @@ def install(device: torch.device) -> None:
         wrap_on_import(
             f"{package}.utilities.distributed", {LIGHTNING_ENTER_BARRIER: alone.enter_barrier}
         )
+    wrap_on_import(torch_checkpoint.LOADER, {torch_checkpoint.LOAD: checkpoints.load_sharded})
     wrap_on_import("torchmetrics.metric", {"jit_distributed_available": alone.is_distributed})
     wrap_on_import(
         "transformers.trainer",

@@ -5,18 +5,19 @@ the first frame of ours.
 """
 
 import os
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
-from nbdist.compat import frameworks_private
+from nbdist.compat import frameworks_private, torch_checkpoint
 from nbdist.compat.frameworks_alone import role
 from nbdist.errors import UsageError
 from nbdist.flags import spell_path
 from nbdist.transfer.files import disk
+from nbdist.transfer.files.ledger import Ledger
 
 _LIGHTNING = "Lightning saves only on rank 0's machine"
 _TRANSFORMERS = (
@@ -27,6 +28,7 @@ _ACCELERATE = (
     "Accelerate saves only on rank 0's machine, "
     "unless its ProjectConfiguration has  save_on_each_node=True"
 )
+_SHARDED = "Each machine saves only its own ranks' part of a sharded checkpoint"
 
 
 def load_lightning(load: Callable[..., Any], io: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -99,6 +101,35 @@ def load_accelerate(
     return loaded
 
 
+def load_sharded(
+    load: Callable[..., None],
+    state_dict: Any,
+    storage_reader: Any,
+    process_group: Any = None,
+    coordinator_rank: int = 0,
+    no_dist: bool = False,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    if isinstance(folder := getattr(storage_reader, "path", None), Path):
+        if (folder / torch_checkpoint.METADATA).is_file():
+            _require_one_save(folder, torch_checkpoint.files_of(storage_reader))
+        if not no_dist and process_group in (None, dist.group.WORLD):
+            _require_rank_0s(folder, _SHARDED, (torch_checkpoint.METADATA,))
+    load(state_dict, storage_reader, process_group, coordinator_rank, no_dist, *args, **kwargs)
+
+
+def _require_one_save(folder: Path, files: Iterable[Path]) -> None:
+    """Raise UsageError if some mirrored files have been written again since, and others not."""
+    with closing(Ledger("mirror")) as ledger:
+        mirrored = {file: ledger.get(file).modified for file in files if file.exists()}
+    if len({file.stat().st_mtime_ns == then for file, then in mirrored.items() if then}) > 1:
+        raise UsageError(
+            f"On this machine, {folder} has parts of two saves. {_SHARDED}.\n"
+            f"Give every machine the later one with  %dist_mirror {_portable(folder)}"
+        )
+
+
 def _require_rank_0s(path: Any, why: str, copies: Sequence[str] = ()) -> None:
     """Raise UsageError unless this rank loads what rank 0 does. Every rank must call it.
 
@@ -117,7 +148,7 @@ def _require_rank_0s(path: Any, why: str, copies: Sequence[str] = ()) -> None:
         return
     if not name:
         raise UsageError(f"This machine has a checkpoint at {path}, and rank 0's has none to load.")
-    what = f"another checkpoint at {path}" if path else "no checkpoint"
+    what = f"another checkpoint at {path}" if path and (files or not copies) else "no checkpoint"
     whose = "" if copies else " --rank 0"  # in such a folder, each rank has files of its own too
     raise UsageError(
         f"Rank 0 loads {theirs}, and this machine has {what}. {why}.\n"
