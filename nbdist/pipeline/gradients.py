@@ -1,7 +1,7 @@
 """Makes what looks at all of a model's gradients look at every rank's.
 
 These are `clip_grad_norm_`, of torch and of Accelerate, and a GradScaler's search for infinities.
-All are left as they are for parameters that belong to no split model.
+`get_total_norm` and LBFGS are refused. All are left as they are for parameters of no split model.
 """
 
 from collections.abc import Callable, Iterable
@@ -32,6 +32,7 @@ def _install() -> None:
         "accelerate.accelerator", {"Accelerator.clip_grad_norm_": _accelerate_clip}
     )
     torch_autograd.wrap_unscale(_unscale)
+    wrap_now_or_on_import("torch.optim", {"LBFGS.__init__": _start_lbfgs})
 
 
 def _split_among(parameters: Iterable[Tensor]) -> list[tuple[Ranks, set[Tensor]]]:
@@ -99,6 +100,15 @@ def _refuse_total_norm(
             'Their whole norm is  clip_grad_norm_(model.parameters(), float("inf"))'
         )
     return plain(given, *args, **kwargs)
+
+
+def _start_lbfgs(plain: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    plain(optimizer, *args, **kwargs)
+    if any(ranks.others for ranks, _ in _split_among(optimizer.param_groups[0]["params"])):
+        raise UsageError(
+            "LBFGS needs all gradients in one vector, and each rank has only its own part of the "
+            "split model. Use an optimizer that updates each weight by itself, such as AdamW."
+        )
 
 
 def _unscale(

@@ -205,4 +205,7 @@ def test_gradients_that_would_be_wrong_are_refused(three):
         same_grads(model, one)
         with pytest.raises(UsageError, match="only this rank's gradients"):
             nn.utils.get_total_norm(p.grad for p in model.parameters() if p.grad is not None)
+        with pytest.raises(UsageError, match="LBFGS needs all gradients"):
+            torch.optim.LBFGS(model.parameters())
+        torch.optim.LBFGS(one.parameters())
     """)
