@@ -42,7 +42,7 @@ def load(
     placement = plan(empty, ranks, max_memory)
 
     blocks = {block: index for index, block in enumerate(find_blocks(empty))}
-    own = placement.parts[ranks.all.index(ranks.me)].blocks
+    own = placement.blocks_of(ranks.me)
     mine = {path: blocks[m] in own for path, m in empty.named_modules() if m in blocks}
     mine[""] = ranks.me == placement.leader
     device_map = {path: ranks.device if here else "meta" for path, here in mine.items()}

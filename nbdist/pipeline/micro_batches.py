@@ -18,7 +18,7 @@ def check_count(asked: object) -> None:
 
 
 def by_rows(asked: int | None, inputs: Sequence[Tensor]) -> tuple[int, list[bool]]:
-    """For a user's own blocks. Only the user knows that the first axis holds independent rows."""
+    """Cut a user's own blocks' inputs only if asked, since their rows may not be independent."""
     rows = len(inputs[0]) if inputs and inputs[0].ndim else 1
     return max(1, min(asked or 1, rows)), [each.shape[:1] == (rows,) for each in inputs]
 
@@ -26,7 +26,7 @@ def by_rows(asked: int | None, inputs: Sequence[Tensor]) -> tuple[int, list[bool
 def by_sequences(
     asked: int | None, stages: int, inputs: Sequence[Tensor]
 ) -> tuple[int, list[bool]]:
-    """For Transformers' blocks. The batch stays whole unless every input's layout is plain."""
+    """Cut the inputs of Transformers' blocks, unless one of them has an unknown layout."""
     if not inputs or inputs[0].ndim != 3:
         return 1, []
     rows, tokens, _ = inputs[0].shape

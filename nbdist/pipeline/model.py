@@ -52,7 +52,7 @@ def install(model: M, ranks: Ranks, placement: Placement, asked: int | None) -> 
     inner = pretrained.find(model, modules[0])
     stages = len(placement.stages)
     cut = partial(by_sequences, asked, stages) if inner else partial(by_rows, asked)
-    own = placement.parts[ranks.all.index(ranks.me)].blocks
+    own = placement.blocks_of(ranks.me)
     pipeline = Pipeline(ranks, placement, Blocks(modules, [*map(type, modules)], own), cut)
     _resolve_inputs_outside(model, set(modules))
     for index, block in enumerate(modules):

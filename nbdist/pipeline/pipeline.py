@@ -5,7 +5,6 @@ machine. All ranks then return its result. `backward` on that result is served i
 """
 
 import math
-import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from nbdist.compat.torch_dynamo import uncompiled
 from nbdist.errors import UsageError
 from nbdist.pipeline import inputs
 from nbdist.pipeline.caches import CacheChange, CacheNumber, Caches, NewCache, cache_types
@@ -70,7 +70,7 @@ class _Streamed(NamedTuple):
 
 
 def pipeline_of(model: nn.Module) -> "Pipeline | None":
-    """Also of a model that wraps a split one, as peft's do."""
+    """The pipeline of a split model, or of one that wraps it as peft's do. None for any other."""
     found = (getattr(type(module), PIPELINE, None) for module in model.modules())
     return next(filter(None, found), None)
 
@@ -85,14 +85,15 @@ class Pipeline:
 
     @property
     def schedule(self) -> Schedule | None:
-        """That of the call which this thread is leading."""
+        """The schedule of the call that this thread is leading, if it leads one."""
         return getattr(self._running, "schedule", None)
 
     def share_random_state(self) -> None:
-        """Give every rank the leader's, so that all go on to draw the same batches."""
+        """Give every rank the leader's generator state, so that all draw the same batches."""
         states = self.ranks.agree("sharing random numbers", torch.get_rng_state())
         torch.set_rng_state(states[self.placement.leader].cpu())
 
+    @uncompiled  # torch.compile cannot follow deferred tensors
     def call(
         self,
         action: str,
@@ -104,11 +105,8 @@ class Pipeline:
         """On every rank, the result of `function` on the leader."""
         if self.schedule:  # as when generate calls forward
             return function(*args, **kwargs)
-        run = self._call
-        if "torch._dynamo" in sys.modules:  # torch.compile cannot follow deferred tensors
-            run = torch.compiler.disable(run)  # type: ignore[no-untyped-call]
         with self._lock:
-            return run(action, function, args, dict(kwargs), training)
+            return self._call(action, function, args, dict(kwargs), training)
 
     def _call(
         self,
@@ -121,11 +119,8 @@ class Pipeline:
         ranks, stages = self.ranks, self.placement.stages
         args, kwargs = map_tensors(resolve, (tuple(args), dict(sorted(kwargs.items()))))
         streamer = kwargs.pop("streamer", None) if action == "generate" else None
-        own_number, streams, grad = (
-            next(self._numbers),
-            streamer is not None,
-            torch.is_grad_enabled(),
-        )
+        own_number, grad = next(self._numbers), torch.is_grad_enabled()
+        streams = streamer is not None
         starts = ranks.together(
             action, lambda: _Start(own_number, inputs.summarize(args, kwargs), streams, grad)
         )
@@ -160,7 +155,7 @@ class Pipeline:
                 ring.end(outcome)
         else:
             with self._own_dropout(number, training):
-                outcome = ring.follow(stage.forward, partial(self._heed, caches, streamer))
+                outcome = ring.follow(stage.forward, partial(self._apply_notice, caches, streamer))
             torch.set_rng_state(outcome.random_state.cpu())
             real = []
 
@@ -258,7 +253,7 @@ class Pipeline:
         with torch.set_grad_enabled(stand_in.requires_grad):
             return attach([value], [stand_in], lambda grads: grads)[0].to(home)
 
-    def _heed(self, caches: Caches, streamer: Any, notice: Any) -> None:
+    def _apply_notice(self, caches: Caches, streamer: Any, notice: Any) -> None:
         if isinstance(notice, CacheChange | NewCache):
             caches.follow(notice)
         elif streamer is not None and notice.tokens is None:

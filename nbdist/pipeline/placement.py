@@ -30,7 +30,9 @@ class Offer:
 
 
 @dataclass(frozen=True)
-class Part:
+class Assignment:
+    """What one rank holds of the model."""
+
     rank: int
     machine: str
     device: str
@@ -44,7 +46,7 @@ class Part:
 class Placement:
     """Which rank holds what."""
 
-    parts: tuple[Part, ...]
+    parts: tuple[Assignment, ...]
     """One for each rank, in the order of the ranks."""
     stages: tuple[int, ...]
     """The ranks that hold something, in the order in which they compute."""
@@ -53,6 +55,9 @@ class Placement:
     def leader(self) -> int:
         """The rank that holds everything outside the blocks, such as embeddings and the head."""
         return self.stages[0]
+
+    def blocks_of(self, rank: int) -> range:
+        return next(part.blocks for part in self.parts if part.rank == rank)
 
     def __repr__(self) -> str:
         rows = [_HEADINGS, *self._rows()]
@@ -83,7 +88,7 @@ class Placement:
             for p in self.parts
         ]
 
-    def _holds(self, part: Part) -> str:
+    def _holds(self, part: Assignment) -> str:
         blocks = part.blocks
         held = ["input and output layers"] * (part.rank == self.leader)
         if blocks:
@@ -110,7 +115,7 @@ def place(blocks: Sequence[int], rest: int, offers: Sequence[Offer]) -> Placemen
                     share = held.get(offer.rank, range(0))
                     weights = sum(blocks[i] for i in share) + rest * (offer.rank == leader.rank)
                     where = offer.rank, offer.machine, offer.device, offer.memory
-                    parts.append(Part(*where, share, weights))
+                    parts.append(Assignment(*where, share, weights))
                 return Placement(tuple(parts), tuple(dict.fromkeys([leader.rank, *held])))
     raise UsageError(_refusal(blocks, rest, offers))
 

@@ -70,11 +70,11 @@ class Ranks:
         except GroupError:
             raise
         except Exception as error:
-            self.agree(action, Failure(self.me, error))
+            self.agree(action, RemoteError(self.me, error))
             raise
         results = self.agree(action, result)
         for each in results.values():
-            if isinstance(each, Failure):
+            if isinstance(each, RemoteError):
                 raise each.error()
         return results
 
@@ -123,7 +123,7 @@ class Ranks:
             )
 
 
-class Failure:
+class RemoteError:
     """An exception in a form that can travel to the other ranks."""
 
     def __init__(self, rank: int, error: Exception) -> None:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from nbdist.group.errors import GroupError
-from nbdist.pipeline.ranks import Failure, Ranks
+from nbdist.pipeline.ranks import Ranks, RemoteError
 
 
 class _Notice(NamedTuple):
@@ -25,12 +25,12 @@ class Ring:
     def __init__(self, ranks: Ranks, stages: Sequence[int]) -> None:
         chain = [*stages, *(rank for rank in ranks.all if rank not in stages)]
         place = chain.index(ranks.me)
-        self._ranks, self._stages = ranks, stages
+        self._ranks = ranks
         self._previous = chain[place - 1] if place else stages[-1]
         self._next_in_chain = chain[place + 1 : place + 2]
         self._next_stage = stages[(place + 1) % len(stages)]
         self._outstanding = 0
-        self._relayed: tuple[Exception, Failure] | None = None
+        self._relayed: tuple[Exception, RemoteError] | None = None
 
     # On the leader.
 
@@ -45,7 +45,7 @@ class Ring:
             for _ in range(self._outstanding):
                 self._ranks.recv(self._previous)
             relayed, failure = self._relayed or (None, None)
-            self.end(failure if relayed is error else Failure(self._ranks.me, error))
+            self.end(failure if relayed is error else RemoteError(self._ranks.me, error))
             raise
         finally:
             self._relayed = None
@@ -58,7 +58,7 @@ class Ring:
         """The oldest work that has been submitted, once every stage has done its part."""
         self._outstanding -= 1
         work = self._ranks.recv(self._previous)
-        if isinstance(work, Failure):
+        if isinstance(work, RemoteError):
             self._relayed = work.error(), work
             raise self._relayed[0]
         return work
@@ -72,7 +72,7 @@ class Ring:
 
     # On every other rank.
 
-    def follow(self, work_on: Callable[[Any], Any], heed: Callable[[Any], None]) -> Any:
+    def follow(self, work_on: Callable[[Any], Any], on_notice: Callable[[Any], None]) -> Any:
         """Serve the leader until it ends the pass, and return its result."""
         errors: list[Exception] = []
         try:
@@ -80,21 +80,21 @@ class Ring:
                 try:
                     if isinstance(message, _Notice):
                         self._ranks.send(message, self._next_in_chain)
-                        heed(message.content)
+                        on_notice(message.content)
                     elif not errors:
-                        done = message if isinstance(message, Failure) else work_on(message)
+                        done = message if isinstance(message, RemoteError) else work_on(message)
                         self._ranks.send(done, [self._next_stage])
                 except GroupError:
                     raise
                 except Exception as error:
                     errors.append(error)
                 if errors and not isinstance(message, _Notice):
-                    self._ranks.send(Failure(self._ranks.me, errors[0]), [self._next_stage])
+                    self._ranks.send(RemoteError(self._ranks.me, errors[0]), [self._next_stage])
             self.end(message.result)
             if errors:
                 raise errors[0]
         finally:
             errors.clear()  # an error's frames refer to this list, and may hold much memory
-        if isinstance(message.result, Failure):
+        if isinstance(message.result, RemoteError):
             raise message.result.error()
         return message.result

@@ -23,7 +23,7 @@ from nbdist.pipeline.pipeline import pipeline_of
 from nbdist.pipeline.ranks import Ranks
 from nbdist.pipeline.tensors import map_tensors
 
-State = dict[Any, Any]
+StateDict = dict[Any, Any]
 StrPath = str | os.PathLike[str]
 
 _MAX_SHARD = "4GB"
@@ -43,7 +43,7 @@ def save_model(
     model: Any,
     save_directory: StrPath,
     is_main_process: bool = True,
-    state_dict: State | None = None,
+    state_dict: StateDict | None = None,
     **kwargs: Any,
 ) -> None:
     """Transformers' `save_pretrained`, which writes only the adapter if it added one itself."""
@@ -73,7 +73,7 @@ def _save_adapter(
     )
 
 
-def _adapters_in(model: Any, state: State, embeddings: Any) -> list[str]:
+def _adapters_in(model: Any, state: StateDict, embeddings: Any) -> list[str]:
     """The names of the tensors that peft would write."""
     select = sys.modules["peft"].get_peft_model_state_dict
     chosen = [
@@ -91,10 +91,10 @@ def _adapters_in(model: Any, state: State, embeddings: Any) -> list[str]:
 
 def _save_pretrained(
     model: Any,
-    state: State | None,
+    state: StateDict | None,
     folder: StrPath,
     write: Callable[..., Any],
-    pick: Callable[[State], Collection[str]] | None,
+    pick: Callable[[StateDict], Collection[str]] | None,
 ) -> None:
     pipeline = pipeline_of(model)
     assert pipeline
@@ -106,8 +106,8 @@ def write_whole(
     ranks: Ranks,
     state: Mapping[Any, Any],
     folder: Path,
-    write: Callable[[State], Any],
-    pick: Callable[[State], Collection[Any]] | None = None,
+    write: Callable[[StateDict], Any],
+    pick: Callable[[StateDict], Collection[Any]] | None = None,
 ) -> None:
     """Call `write` on the first rank, with its meta tensors replaced by the other ranks' values.
 

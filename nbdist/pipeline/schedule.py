@@ -21,7 +21,7 @@ from nbdist.errors import UsageError
 from nbdist.pipeline.caches import CacheNumber, Caches, cache_types
 from nbdist.pipeline.deferred import Deferred, resolve
 from nbdist.pipeline.ring import Ring
-from nbdist.pipeline.stage import BlockCall, Blocks, Gradients, Key, Stage, Work
+from nbdist.pipeline.stage import BlockCall, Blocks, Gradients, Key, MicroBatch, Stage
 from nbdist.pipeline.tensors import Grads, attach, flatten, needing_grad, unflatten
 
 Cutter = Callable[[Sequence[Tensor]], tuple[int, Sequence[bool]]]
@@ -29,7 +29,7 @@ Cutter = Callable[[Sequence[Tensor]], tuple[int, Sequence[bool]]]
 
 
 class Schedule:
-    """Lives for one call of the model."""
+    """The calls to blocks that the leader has noted and not yet run, in one call of the model."""
 
     def __init__(
         self,
@@ -116,7 +116,9 @@ class Schedule:
         grad, numbers, done = any(call.grad for call in calls), [], []
         for batch in batches:
             numbers.append(next(self._numbers))
-            work = self._stage.forward(Work(numbers[-1], calls, batch, frozenset(results), grad))
+            work = self._stage.forward(
+                MicroBatch(numbers[-1], calls, batch, frozenset(results), grad)
+            )
             if remote:
                 self._ring.submit(work)
             else:

@@ -39,7 +39,7 @@ class BlockCall(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Work:
+class MicroBatch:
     """A micro-batch on its way around the stages: the calls still to make, and what they need."""
 
     number: int
@@ -53,7 +53,7 @@ class Work:
 
 
 class Gradients(NamedTuple):
-    """For the tensors of a `Work` that need them, on their way back."""
+    """The gradients of a `MicroBatch`'s tensors, on their way back through the stages."""
 
     number: int
     grads: Grads
@@ -73,21 +73,21 @@ class Blocks:
 
 
 class Stage:
-    """Lives for one call of the model, and keeps that call's graphs until `backward`."""
+    """One rank's blocks in one call of the model. It keeps their graphs until `backward`."""
 
     def __init__(self, blocks: Blocks, caches: Caches, device: torch.device) -> None:
         self._blocks, self._caches, self._device = blocks, caches, device
         self._graphs: dict[int, tuple[list[Tensor], list[Tensor]]] = {}
 
-    def forward(self, work: Work) -> Work:
-        values, calls, output = dict(work.values), list(work.calls), work.output
+    def forward(self, batch: MicroBatch) -> MicroBatch:
+        values, calls, output = dict(batch.values), list(batch.calls), batch.output
         inputs = []
-        with torch.set_grad_enabled(work.grad):
+        with torch.set_grad_enabled(batch.grad):
             for key, value in values.items():
-                if isinstance(value, Tensor) and value.requires_grad and work.grad:
+                if isinstance(value, Tensor) and value.requires_grad and batch.grad:
                     inputs.append(detached(value))
                     values[key] = inputs[-1].clone()  # a block may change its input in place
-        wanted = set(work.wanted)
+        wanted = set(batch.wanted)
         while calls and calls[0].block in self._blocks.own:
             call = calls.pop(0)
             structure, tensors = self._call(call, [values[key] for key in call.inputs])
@@ -96,9 +96,9 @@ class Stage:
                 output, wanted = structure, wanted | made.keys()
             needed = wanted.union(*(later.inputs for later in calls))
             values = {key: value for key, value in (values | made).items() if key in needed}
-        if work.grad:
-            self._graphs[work.number] = inputs, needing_grad(list(values.values()))
-        return replace(work, calls=calls, values=values, wanted=frozenset(wanted), output=output)
+        if batch.grad:
+            self._graphs[batch.number] = inputs, needing_grad(list(values.values()))
+        return replace(batch, calls=calls, values=values, wanted=frozenset(wanted), output=output)
 
     def backward(self, gradients: Gradients) -> Gradients:
         inputs, outputs = self._graphs.pop(gradients.number)
@@ -131,7 +131,7 @@ class Stage:
 
 
 def _state_of(arguments: Any) -> Any:
-    """Changes when the arguments do, except for the first tensor's values and for a cache."""
+    """A value that changes with the arguments, but for the first tensor's values and a cache."""
     structure, leaves = flatten(arguments, (Tensor, *cache_types()))
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     return structure, list(map(id, leaves)), list(map(version, tensors[1:]))

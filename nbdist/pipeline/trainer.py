@@ -33,8 +33,8 @@ _ADAPTER_FILES = "adapter_*", "*/adapter_*"
 
 def fit_trainer(trainer: T) -> T:
     """Make a Trainer whose model is split train as on one machine. Every rank must call it."""
-    if not any(isinstance(each, _Fitted) for each in _callbacks(trainer)):
-        _Fitted(trainer)
+    if not any(isinstance(each, _SplitCallback) for each in _callbacks(trainer)):
+        _SplitCallback(trainer)
     return trainer
 
 
@@ -42,7 +42,9 @@ def _callbacks(trainer: Any) -> list[Any]:
     return list(trainer.callback_handler.callbacks)
 
 
-class _Fitted(TrainerCallback):
+class _SplitCallback(TrainerCallback):
+    """Replaces a Trainer's saving and loading. Among its callbacks, it marks it as fitted."""
+
     def __init__(self, trainer: Any) -> None:
         pipeline = pipeline_of(trainer.model)
         assert pipeline
@@ -159,7 +161,7 @@ class _Fitted(TrainerCallback):
         own = [name for name, tensor in state.items() if not tensor.is_meta]
         with ExitStack() as files, torch.no_grad():
             index = partial(_index_weights, files, Path(folder), state)
-            for name, value in _handed_out(self._ranks, index, own):
+            for name, value in _scattered(self._ranks, index, own):
                 state[name].copy_(value)
 
     def _load_optimizer(self, _: Any, folder: str) -> None:
@@ -180,7 +182,7 @@ class _Fitted(TrainerCallback):
         def readers() -> dict[int, Callable[[], Any]]:
             return {i: partial(copy.deepcopy, entries) for i, entries in saved["state"].items()}
 
-        state = dict(_handed_out(self._ranks, readers, own))
+        state = dict(_scattered(self._ranks, readers, own))
         optimizer.load_state_dict({"state": state, "param_groups": groups})
         schedule = torch.load(Path(folder, "scheduler.pt"), weights_only=True)
         self._trainer.lr_scheduler.load_state_dict(schedule)
@@ -213,7 +215,7 @@ def _index_weights(
     return readers
 
 
-def _handed_out(
+def _scattered(
     ranks: Ranks, index: Callable[[], Mapping[Any, Callable[[], Any]]], own: Collection[Any]
 ) -> Iterator[tuple[Any, Any]]:
     """This rank's entries of what the first rank can read, which it sends one at a time."""
