@@ -49,7 +49,7 @@ def acting(role: Role | None) -> Iterator[None]:
 
 
 def set_role(role: Role | None) -> None:
-    """Call it again once a framework has made its state."""
+    """Tell the imported frameworks this role. Repeat it once a framework has made its state."""
     global _role
     _role = role
     if accelerate := sys.modules.get("accelerate.state"):

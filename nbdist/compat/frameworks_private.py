@@ -52,7 +52,7 @@ def let_transformers_save_here(undo: ExitStack, trainer: Any) -> None:
 
 
 def require_trainer() -> None:
-    """What a prepared Trainer overrides."""
+    """Require the private methods that a prepared Trainer overrides."""
     require("transformers:Trainer", "_run_epoch _save_checkpoint _load_rng_state")
 
 

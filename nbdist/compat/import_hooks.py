@@ -15,7 +15,7 @@ Wrappers = Mapping[str, Callable[..., Any]]
 
 
 def wrap_on_import(module: str, wrappers: Wrappers) -> None:
-    """Call it before the module is imported. A later call's wrappers go around an earlier one's."""
+    """Wrap functions of a module that is yet to be imported. Later wrappers go outside."""
     finder = next((finder for finder in sys.meta_path if isinstance(finder, _Finder)), None)
     if finder is None:
         sys.meta_path.insert(0, finder := _Finder())

@@ -4,5 +4,5 @@ import atexit
 
 
 def run_exit_handlers() -> None:
-    """The latest to be registered runs first."""
+    """Run the handlers now, the latest to be registered first."""
     atexit._run_exitfuncs()

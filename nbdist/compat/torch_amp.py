@@ -66,7 +66,7 @@ class LossScaling:
 
     @contextmanager
     def handled(self) -> Iterator[float]:
-        """Gives the scale to a caller that takes it out itself, and whose calls fit any scale."""
+        """Yields the scale, for a caller that divides by it itself. Its calls fit any scale."""
         before, self.active = self.active, None
         try:
             yield self._scaler.get_scale() if before and self._scaler else 1.0

@@ -22,7 +22,7 @@ def python() -> str:
 
 
 def install_line(requirements: Sequence[str]) -> str:
-    """Double quotes keep a < or a > from the shell, on every system."""
+    """The command that installs these. Double quotes keep < and > from every system's shell."""
     quoted = " ".join(f'"{each.partition(";")[0].strip()}"' for each in requirements)
     if importlib.util.find_spec("pip") is None:  # as in an environment that uv has made
         return f'uv pip install --python "{sys.executable}" {quoted}'

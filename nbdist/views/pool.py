@@ -81,7 +81,7 @@ def _headline(status: PoolStatus) -> str:
 
 
 def _seconds_left(status: PoolStatus) -> float:
-    """If each rank that runs a task goes on at its machine's pace so far. 0 if there is none."""
+    """The time left if each busy rank keeps its machine's pace so far, or 0 if not known."""
     if not (status.done and status.running):
         return 0.0
     typical = sum(m.seconds for m in status.machines) / status.done

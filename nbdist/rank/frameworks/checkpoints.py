@@ -157,7 +157,7 @@ def _require_rank_0s(path: Any, why: str, copies: Sequence[str] = ()) -> None:
 
 
 def _beside_rank_0() -> bool:
-    """A rank that is alone has written its own checkpoints."""
+    """Whether this rank shares rank 0's machine, or is alone and has its own checkpoints."""
     return os.environ["GROUP_RANK"] == "0" or role() is not None
 
 

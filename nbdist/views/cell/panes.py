@@ -181,7 +181,7 @@ def grid_classes(panes: Sequence[Pane]) -> tuple[str, ...]:
 
 
 def _notes(result: CellResult) -> list[str]:
-    """Without those that a rank's pane has said."""
+    """The cell's notes, without those that a rank's pane already shows."""
     details = {rank.detail for rank in result.ranks}
     return [note for note in result.notes if note not in details]
 
