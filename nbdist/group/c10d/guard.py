@@ -16,7 +16,7 @@ from torch import Tensor
 
 from nbdist.compat import torch_c10d, torch_dynamo, torch_modes
 from nbdist.group.c10d import isolation, profiling, sparse
-from nbdist.group.c10d.plans import CallPlan, Planner, ReduceOp, real
+from nbdist.group.c10d.plans import CallPlan, CallPlanner, ReduceOp, real
 from nbdist.group.c10d.work import Work, Works
 from nbdist.group.errors import GroupError
 from nbdist.group.messages import Signature
@@ -41,7 +41,7 @@ class Guard(torch_c10d.PythonGroup):
         super().__init__(self._rank, len(group_id.members))
         self._group_id, self._destroyed = group_id, False
         self._dispatcher = dispatcher
-        self._plan = Planner(group_id.members, self._rank, partial(_new_stage, dispatcher))
+        self._plan = CallPlanner(group_id.members, self._rank, partial(_new_stage, dispatcher))
         self._coalescing: list[Work] | None = None
 
     def __repr__(self) -> str:

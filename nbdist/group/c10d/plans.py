@@ -36,7 +36,7 @@ def real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-class Planner:
+class CallPlanner:
     """For one rank of one group. Roots are ranks of the group."""
 
     def __init__(self, members: tuple[int, ...], rank: int, new_stage: Callable[[], Stage]) -> None:

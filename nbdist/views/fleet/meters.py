@@ -17,7 +17,7 @@ _LEAST_SCALE = 1e6 / 8
 """Bytes a second. A link of unknown speed is drawn against its own peak, or else against this."""
 
 
-class Meter(NamedTuple):
+class Gauge(NamedTuple):
     name: str
     value: float
     limit: float
@@ -48,21 +48,21 @@ def as_html(machine: MachineStatus) -> str:
     return f'<div class="nbd-meters">{rows}</div>'
 
 
-def _meters(usage: Usage) -> Iterator[Meter]:
-    def memory(name: str, used: int, total: int) -> Meter:
-        return Meter(name, used, total, f"{size_text(used)} of {size_text(total)}")
+def _meters(usage: Usage) -> Iterator[Gauge]:
+    def memory(name: str, used: int, total: int) -> Gauge:
+        return Gauge(name, used, total, f"{size_text(used)} of {size_text(total)}")
 
-    yield Meter("CPU", usage.cpu_percent, 100, f"{usage.cpu_percent:.0f}%")
+    yield Gauge("CPU", usage.cpu_percent, 100, f"{usage.cpu_percent:.0f}%")
     yield memory("RAM", usage.memory_used, usage.memory_total)
     for gpu in usage.gpus:
         if gpu.percent is not None:
-            yield Meter(f"GPU {gpu.index}", gpu.percent, 100, f"{gpu.percent:.0f}%")
+            yield Gauge(f"GPU {gpu.index}", gpu.percent, 100, f"{gpu.percent:.0f}%")
         yield memory(f"GPU {gpu.index} RAM", gpu.memory_used, gpu.memory_total)
     if link := usage.traffic:
         for name, rate in ("Link out", link.sent), ("Link in", link.received):
             full = 0 < FULL * link.speed <= rate
             words = f"{rate * 8 / 1e6:,.{0 if rate > 1.25e6 else 1}f} Mbit/s" + ", full" * full
-            yield Meter(name, rate, link.speed, words, full)
+            yield Gauge(name, rate, link.speed, words, full)
 
 
 def _outline(readings: Sequence[tuple[float, float]], limit: float) -> str:
