@@ -18,9 +18,6 @@ from nbdist.train.replica import Options, Replica
 from nbdist.train.state import RunState
 from nbdist.train.step import OpenBatch
 
-_UNEQUAL = 3
-"""The first batches of a group, which are split unequally so that the loss can be read."""
-
 
 class StepEvent(NamedTuple):
     position: Position
@@ -59,7 +56,7 @@ class Passes(Replica):
         self.members.prefetched = self._feed.ahead
         self._repeating = False
         """Whether this rank was left out of a loop that the others have left, and must follow."""
-        self._most_backwards, self._most_calls = 1, len(state.given)
+        self._most_backwards, self._most_calls = 1, 0
         """The most that a batch has made so far. One with fewer may be skipped, or cut short."""
         self._event: StepEvent | None = None
         self._random_when_void: States | None = None
@@ -131,7 +128,7 @@ class Passes(Replica):
         if self._repeating:
             self._end_repeat()
             return
-        if self.batch and self.counter.calls >= self._most_calls:
+        if self.batch and self.counter.calls >= max(self._most_calls, len(self.state.given)):
             self._note_logs(self.batch)
             self._close_batch()
         void, self.batch = bool(self.batch and self.batch.void), None
@@ -205,17 +202,16 @@ class Passes(Replica):
             self._end_pass()
         elif not members.whole and members.absence and at_mark:
             self._leave_out()
-        elif syncer.between_batches():
-            ahead = max(host.prefetched for host in planner.hosts)
-            self._feed.change_shares(planner.shares, at.batch + ahead)
-            if self.leaves_out and planner.too_slow and at_mark and not members.whole:
+        else:
+            reviewed = syncer.between_batches()
+            if reviewed and self.leaves_out and planner.too_slow and at_mark and not members.whole:
                 members.absence = Absence(planner.too_slow[0], at.batches + planner.too_slow[1])
                 self._leave_out()
 
     def _draw_order(self) -> Order:
         drawn = self._feed.begin(self.position.epoch)
         order, random = self.syncer.peers.share(
-            (drawn._asdict(), packed(self.generators.capture())), 0
+            (drawn._asdict(), packed(self.generators.capture())), 0, "beginning a pass"
         )
         self.generators.restore(random)
         self.mark = replace(self.mark, order=(shared := Order(**order)), random=random)
@@ -227,11 +223,9 @@ class Passes(Replica):
             self.saver.check_all_given()
         for tracked in self.state.optimizers.values():
             tracked.check_schedulers_claimed()
-        syncer, start = self.syncer, self.position.batch
         whole = self.loader.batch_size or int(order.edges[-1]) / max(len(order.edges) - 1, 1)
-        syncer.begin_pass(max(round(whole), 1), self._feed.batches)
-        unequal = _UNEQUAL - syncer.planner.batches if syncer.lockstep else 0
-        self._feed.restart(range(start, start + unequal))
+        self.syncer.begin_pass(max(round(whole), 1), self._feed.batches)
+        self._feed.restart()
         self._arrived = True
         self.cell.caught_up()
 
@@ -241,7 +235,8 @@ class Passes(Replica):
         self._meter.begin_batch(syncer.planner.times_this_batch)
         if syncer.peers.index:
             self.generators.seed(derive_seed(order.seed, number, syncer.peers.index))
-        rows, share = self._feed.take(order, number, syncer.peers.index, syncer.planner.shares)
+        ahead = max(host.prefetched for host in syncer.planner.hosts)
+        rows, share = self._feed.take(order, number, syncer.peers.index, syncer.shares, ahead)
         self.batch, self._meter.batch.rows = OpenBatch(share), share.loaded
         syncer.meetings.batch += 1
         self._random_when_void = None
@@ -261,6 +256,7 @@ class Passes(Replica):
         if not batch.void and (stepped or not counter.accumulating):
             self._commit(self.position, self.mark.order)
         if stepped:
+            self._before_pass = self.mark  # which frees the older one's copies
             self._emit(last=False)
 
     def _note_logs(self, batch: OpenBatch) -> None:

@@ -47,7 +47,7 @@ class Peers:
         everyones = [torch.empty_like(tensor) for _ in self.ranks]
         return dist.all_gather(everyones, tensor, self._group, async_op=True), everyones
 
-    def share(self, value: T, source: int) -> T:
+    def share(self, value: T, source: int, doing: str = "sharing its state") -> T:
         """The value of the rank with this index. Tensors that all ranks have do not travel.
 
         Nothing of `value` is changed, so a fault half way through leaves no mixture.
@@ -59,9 +59,7 @@ class Peers:
             tensors = [*tensors, torch.frombuffer(bytearray(packed), dtype=torch.uint8)]
             packed = b""
         mine = list(map(describe, tensors))
-        everyones = self.gather(
-            (packed if self.index == source else b"", mine), "sharing its state"
-        )
+        everyones = self.gather((packed if self.index == source else b"", mine), doing)
         packed, wanted = everyones[source]
         missing = [
             place
@@ -126,7 +124,8 @@ def disagreement(rank: int, doing: str, other: int, other_doing: str) -> UsageEr
     return UsageError(
         f"Ranks disagree in their loops: rank {rank} is {doing}, and rank {other} is "
         f"{other_doing}. Let a break or a step depend only on what all ranks share, such as "
-        "loader.step, loader.history, or the loss after backward."
+        'loader.step, loader.history, or the loss after backward. Under sync="local" that loss is '
+        'each rank\'s own, so write  if loader.history and loader.history[-1]["loss"] < ...'
     )
 
 

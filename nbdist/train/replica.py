@@ -152,6 +152,7 @@ class Replica:
 
     def _rewind(self) -> None:
         self.state.restore(self.mark.snapshot)
+        self._amend(unstepped={})
         self.generators.restore(self.mark.random)
         self._rates_when_left, self._stale_random = self.state.rates(), False
         self._take_position()
@@ -162,8 +163,10 @@ class Replica:
             self._keep_settings()
 
     def _keep_settings(self) -> None:
-        snapshot = self.mark.snapshot._replace(settings=self.state.snapshot().settings)
-        self.mark = replace(self.mark, snapshot=snapshot)
+        self._amend(settings=self.state.settings())
+
+    def _amend(self, **fields: Any) -> None:
+        self.mark = replace(self.mark, snapshot=self.mark.snapshot._replace(**fields))
 
     def _commit(self, position: Position, order: Order | None) -> None:
         counter = self.counter
@@ -177,8 +180,7 @@ class Replica:
 
     def _keep_objects(self) -> None:
         """Copy the kept objects into the mark, before code runs that may have to be undone."""
-        kept = self.state.kept.complete(self.mark.snapshot.kept)
-        self.mark = replace(self.mark, snapshot=self.mark.snapshot._replace(kept=kept))
+        self._amend(kept=self.state.kept.complete(self.mark.snapshot.kept))
 
     def _count_trained(self) -> None:
         if steps := self._uncounted:

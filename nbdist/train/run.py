@@ -93,10 +93,12 @@ class Run(Passes):
 
     def begin_step(self, optimizer: Optimizer) -> bool:
         """Whether this step takes effect. If not, the optimizer's gradients have been removed."""
-        self.state.track(optimizer)
+        key, unstepped = self.state.track(optimizer), self.mark.snapshot.unstepped
         void = bool(self.batch and self.batch.void) or self.counter.overflowed(optimizer)
         if void or self.counter.calls < self.counter.applied:
             optimizer.zero_grad(set_to_none=True)  # which makes optimizers skip each parameter
+        elif self._more_backwards and key not in unstepped and not self.mark.position.applied:
+            self._amend(unstepped={**unstepped, key: self.state.before_step(key)})
         self.cell.hold_interrupts(_LONGEST_STEP)
         self._stepping, self._void_step, self._step_began = True, void, self._meter.now()
         return not void
@@ -108,10 +110,12 @@ class Run(Passes):
         if self._void_step:
             counter.drop_gradients()
         else:
-            self._report_loss(counter.count_step(self.state.track(optimizer)))
+            self._report_loss(counter.count_step(key := self.state.track(optimizer)))
             self._uncounted += counter.steps - before
-            applied = max(counter.calls, counter.applied)
-            self.mark = replace(self.mark, position=replace(self.mark.position, applied=applied))
+            if key not in self.mark.snapshot.unstepped:  # so the steps so far must stand
+                at = replace(self.mark.position, applied=max(counter.calls, counter.applied))
+                self.mark = replace(self.mark, position=at)
+                self._amend(unstepped={})
         syncer.meetings.steps = counter.steps
         self.cell.hold_interrupts(_AFTER_STEP if self.batch else 0)
         if not self.batch and syncer.local and not self.members.fault:
@@ -139,6 +143,13 @@ class Run(Passes):
         self.counter.count_loss(loss)
         self.syncer.reached.update(self.state.parameters[name] for name in snapshot.gradients)
         self.started = self.trained = self.members.trained_in_cell = True
+
+    @property
+    def _more_backwards(self) -> bool:
+        """Whether a backward may follow this step. The batch may then break, and be done again."""
+        given = len(self.state.given)
+        unseen = self._most_calls < given and self.counter.calls + 1 < given
+        return self.batch is not None and (unseen or self.batch.backwards < self._most_backwards)
 
     def _void(self, batch: OpenBatch, loss: Loss) -> None:
         """Let the rest of a batch's code run harmlessly: a zero loss, and finite gradients."""

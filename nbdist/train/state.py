@@ -23,6 +23,13 @@ class Trained(NamedTuple):
     """The id of the run that made the last of them."""
 
 
+class Unstepped(NamedTuple):
+    """Copies of an optimizer's weights and moments."""
+
+    weights: dict[str, Tensor]
+    moments: dict[int, dict[str, Any]]
+
+
 class Snapshot(NamedTuple):
     """The state that changes between steps too. Weights and moments change only in a step."""
 
@@ -30,6 +37,8 @@ class Snapshot(NamedTuple):
     kept: Copies
     gradients: dict[str, Tensor]
     """The gradients that await a step, without a GradScaler's factor."""
+    unstepped: Mapping[str, Unstepped] = {}
+    """What the optimizers that have stepped since then had. They become the live ones again."""
 
 
 class RunState:
@@ -65,6 +74,8 @@ class RunState:
         self.optimized = sum(len(parameters_of(each)) for each in self.given)
         """How many tensors the given optimizers had at this listing."""
         self.parameters = {name: parameter for parameter, name in self.names.items()}
+        if self.kept.items:
+            self.kept.leave_alone(self.tensors().values())
 
     def by_model(self, parameters: Sequence[Tensor]) -> list[list[Tensor]]:
         groups: dict[str, list[Tensor]] = {}
@@ -122,13 +133,26 @@ class RunState:
             for key, each in self.optimizers.items()
         }
 
+    def settings(self) -> dict[str, Settings]:
+        return self._absent_settings | {k: v.settings() for k, v in self.optimizers.items()}
+
+    def before_step(self, key: str) -> Unstepped:
+        tracked = self.optimizers[key]
+        trained = (p for p in parameters_of(tracked.optimizer) if p.requires_grad)
+        return Unstepped(
+            {self.names[p]: p.detach().clone() for p in trained if p in self.names},
+            {
+                place: {k: v.clone() if isinstance(v, Tensor) else v for k, v in moments.items()}
+                for place, moments in tracked.moments().items()
+            },
+        )
+
     def snapshot(self, gradients: bool = False) -> Snapshot:
-        settings = self._absent_settings | {k: v.settings() for k, v in self.optimizers.items()}
         named = self.parameters.items() if gradients else ()
         unscaled = {
             n: p.grad.detach() / self.gradient_scale for n, p in named if p.grad is not None
         }
-        return Snapshot(settings, self.kept.snapshot(), unscaled)
+        return Snapshot(self.settings(), self.kept.snapshot(), unscaled)
 
     def restore(self, snapshot: Snapshot) -> None:
         self._absent_settings = {}
@@ -138,6 +162,9 @@ class RunState:
             else:
                 self._absent_settings[key] = settings
         self.kept.restore(snapshot.kept)
+        for key, (weights, moments) in snapshot.unstepped.items():
+            self.load_tensors(weights)
+            self.optimizers[key].load_moments(moments)
         for name, parameter in self.parameters.items():
             parameter.grad = None
             if name in snapshot.gradients:
@@ -146,10 +173,12 @@ class RunState:
 
     def dump(self, snapshot: Snapshot, moments: bool = True) -> dict[str, Any]:
         """Its tensors are the live ones. The largest come first, where every rank has them."""
-        own = {key: each.moments() for key, each in self.optimizers.items()} if moments else {}
+        tensors, own = self.tensors(), {k: v.moments() for k, v in self.optimizers.items()}
+        for key, unstepped in snapshot.unstepped.items():
+            tensors, own[key] = tensors | unstepped.weights, unstepped.moments
         return {
-            "model": self.tensors(),
-            "optimizers": self._absent_moments | own,
+            "model": tensors,
+            "optimizers": self._absent_moments | (own if moments else {}),
             "settings": snapshot.settings,
             "kept": (self.kept.names, self.kept.complete(snapshot.kept, copy_tensors=False)),
             "gradients": snapshot.gradients,

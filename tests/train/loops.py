@@ -325,11 +325,7 @@ def check(cluster, recipe, folder):
         got = cluster.pull(f"outcome(run, {printed[rank]!r})", rank=rank)
         close = {"atol": 3e-4, "rtol": 1e-3, "equal_nan": True}
         torch.testing.assert_close(got["weights"], expected["weights"], **close)
-        # A batch that broke between its two steps is done again on the first step's weights.
-        spared = lost and recipe.optimizers == "each its own loss"
-        assert len(got["losses"]) == len(expected["losses"])
-        same = torch.isclose(*(torch.tensor(each["losses"]) for each in (got, expected)), **close)
-        assert (~same).sum() <= spared, (got["losses"], expected["losses"])
+        torch.testing.assert_close(got["losses"], expected["losses"], **close)
         joined = lost and rank == recipe.seed % ranks
         unseen = len(expected["printed"]) - len(got["printed"]) if joined else 0
         torch.testing.assert_close(got["printed"], expected["printed"][unseen:], **close)

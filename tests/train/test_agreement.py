@@ -129,6 +129,78 @@ def test_it_is_one_machines(pair, body):
     assert pair.pull("loader.step") == [10, 10]
 
 
+SUMMED = """
+import torch.utils.data
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self): return map(Rows(96).__getitem__, range(96))
+def fit(share, data, batch, skipped=0, late=None, **options):
+    torch.manual_seed(0)
+    model = Net(); optimizer = torch.optim.SGD(model.parameters(), 0.02)
+    loader = share(model, optimizer, DataLoader(data, batch, **options))[2]
+    for i, items in enumerate(loader):
+        if i < skipped: continue
+        out = model(items["x"]); loss = F.cross_entropy(out, items["y"], reduction="sum") / 4
+        if late and i >= 6: loss = loss + late(out)
+        optimizer.zero_grad(); loss.backward(); optimizer.step()
+    return model.state_dict()
+def check(*args, **options):
+    with patch("nbdist.train.planning.planner.Planner.review"):  # The speeds stay equal.
+        torch.testing.assert_close(fit(prepare, *args, **options), fit(alone, *args, **options))
+from unittest.mock import patch
+"""
+
+
+@pytest.mark.parametrize("data", ["Rows(96)", "Stream()", "Rows(96), num_workers=rank"])
+def test_a_constant_that_equals_the_rows_is_read_after_skipped_batches(pair, data):
+    data, _, options = data.partition(", ")
+    pair.run(f"{SUMMED}check({data}, 8, skipped=4, {options})")
+
+
+def test_a_term_that_comes_late_is_right_or_refused_with_advice_that_works(pair):
+    pair.run(f"{SUMMED}check(Rows(96), 8, late=lambda out: out.square().sum() / len(out))")
+    constant = "check(Rows(96), {}, late=lambda out: out.square().sum() / 4)"
+    with pytest.raises(CellError, match=r"weighed wrongly .* cannot share equally"):
+        pair.run(constant.format(8))
+    pair.run(constant.format(7))
+
+
+def test_two_prepared_loaders_in_one_loop_are_refused_and_the_advice_works(pair):
+    pair.run("""
+from torch.utils.data import StackDataset, Subset
+def fit(share, *datasets, look=False):
+    global model
+    torch.manual_seed(0)
+    model = Net(); optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    first, *second = (share(model, optimizer, DataLoader(data, 8))[2] for data in datasets)
+    if look: next(held := iter(second.pop()))
+    for a, b in zip(first, *second) if second else first:
+        loss = F.cross_entropy(model(a["x"]), a["y"]) + model(b["x"]).square().sum() / 50
+        optimizer.zero_grad(); loss.backward(); optimizer.step()
+    return model.state_dict()
+""")
+    with pytest.raises(CellError, match=r"two prepared loaders .*StackDataset"):
+        pair.run("fit(prepare, Rows(40), Rows(50))")
+    assert pair.pull("model.last.bias.grad") == [None, None]
+    pair.run("""
+both = StackDataset(Rows(40), Subset(Rows(50), range(40)))
+torch.testing.assert_close(fit(prepare, both, Rows(9), look=True), fit(alone, both))
+""")
+
+
+@pytest.mark.parametrize("place", ["body", "after"])
+def test_in_local_mode_a_break_on_the_loss_is_explained_and_the_advice_works(pair, place):
+    def cell(condition):
+        line = f"if {condition}: break"
+        code = {"body": f"{STEP}\n        {line}", "after": line}[place]
+        return loop(**{place: code}, options="sync='local'")
+
+    with pytest.raises(CellError, match=r"each rank's own, so write  if loader.history and"):
+        pair.run(cell("loss < 9 * rank"))
+    pair.run(cell("loader.history and loader.history[-1]['loss'] < 9"))
+    first, second = pair.pull("loader.step")
+    assert first == second < 10
+
+
 def test_what_a_rank_has_drawn_in_a_batch_that_another_skipped_is_undone(pair):
     body = f"if {{}} loader.batch == 1: continue\n        {STEP}; torch.rand(1)"
     pair.run(loop(body.format("")) + "expected = torch.rand(1)")

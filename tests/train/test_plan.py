@@ -14,8 +14,8 @@ from nbdist.train.view.plan import draw
 
 
 def test_a_batch_with_fewer_rows_than_ranks_can_be_split_unequally_too():
-    shares = Shares([1, 1, 1], [math.inf] * 3)
-    assert [shares.part([7, 8], rank, True)[1] for rank in range(3)] == [(2, 2), (0, 1), (0, 1)]
+    shares = Shares([1, 1, 1], [math.inf] * 3, unequal=True)
+    assert [shares.part([7, 8], rank)[1] for rank in range(3)] == [(2, 2), (0, 1), (0, 1)]
 
 
 RANK = st.tuples(st.floats(0.01, 1000), st.just(math.inf) | st.integers(1, 300))

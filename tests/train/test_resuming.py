@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -12,6 +13,7 @@ import pytest
 import torch
 from torch import nn
 from torch.optim import lr_scheduler
+from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import DataLoader, TensorDataset
 
 from nbdist import CellError, UsageError
@@ -139,44 +141,63 @@ def test_a_resume_names_what_it_restored_and_keeps_the_history(tmp_path, capsys)
     assert [h["loss"] for h in run.loader.history] == pytest.approx(train(alone).losses)
 
 
-def test_a_kept_total_that_is_a_tensor_counts_no_batch_twice(tmp_path):
-    def count(stop=None):
-        net, totals = nn.Linear(2, 1), {"rows": torch.zeros(2)}
-        optimizer = torch.optim.SGD(net.parameters(), 0.1)
-        loader = prepare(net, optimizer, DataLoader(X, 4), checkpoint=tmp_path, keep=[totals])[2]
+def test_what_is_kept_and_changed_in_place_counts_no_batch_twice(tmp_path):
+    def count(folder, stop=None):
+        torch.manual_seed(0)
+        net, large, listed = nn.Linear(2, 1), torch.zeros(2**20 + 1), [torch.zeros(2)]
+        totals = {"large": large, "listed": listed, "log": [], "best": net.state_dict()}
+        average, optimizer = AveragedModel(net), torch.optim.SGD(net.parameters(), 0.1)
+        keep = [totals, average, net]
+        loader = prepare(net, optimizer, DataLoader(X, 2), checkpoint=folder, keep=keep)[2]
         for _ in loader.epochs(1):
             for x in loader:
-                totals["rows"] += len(x)
+                if loader.batch % 3 == 0:
+                    totals["log"].append({"rows": 0})
+                    totals["best"] = deepcopy(net.state_dict())
+                totals["log"][-1]["rows"] += len(x)
+                large.add_(len(x)), listed[0].data.add_(len(x)), average.update_parameters(net)
                 if loader.batch == stop:
                     raise KeyboardInterrupt
                 net(x).mean().backward()
                 optimizer.step()
-        return totals["rows"]
+                optimizer.zero_grad()
+        return large, totals, average.state_dict(), net.state_dict()
 
     with pytest.raises(KeyboardInterrupt):
-        count(stop=2)
-    assert count().tolist() == [len(X)] * 2
+        count(tmp_path, stop=7)
+    torch.testing.assert_close(count(tmp_path), count(None), atol=0, rtol=0)
 
 
-def test_a_stop_between_a_batchs_two_steps_makes_neither_twice(tmp_path):
-    def fit_both(folder, stop=None):
+@pytest.mark.parametrize(("stop", "second_every"), [(0, 1), (2, 1), (1, 2), (3, 2)])
+@pytest.mark.parametrize("from_file", [True, False])
+def test_a_batch_that_stops_between_its_steps_is_done_again_from_its_start(
+    tmp_path, stop, second_every, from_file
+):
+    def make(folder):
         torch.manual_seed(0)
-        nets = [nn.Linear(2, 2), nn.Linear(2, 1)]
+        nets, notes = [nn.Linear(2, 2), nn.Linear(2, 1)], {"losses": []}
         optimizers = [torch.optim.Adam(net.parameters(), 0.1) for net in nets]
-        loader = prepare(nets, optimizers, DataLoader(X, 4), checkpoint=folder)[2]
+        return *prepare(nets, optimizers, DataLoader(X, 4), checkpoint=folder, keep=[notes]), notes
+
+    def fit_both(nets, optimizers, loader, notes, stop=None):
         for _ in loader.epochs(2):
             for x in loader:
-                for optimizer in optimizers:
+                made = nets[0](x)  # As a generator's images, these outlast its step.
+                for optimizer in optimizers[: 1 + ((loader.batch + 1) % second_every == 0)]:
                     if loader.batch == stop and optimizer is optimizers[1]:
                         raise KeyboardInterrupt
                     optimizer.zero_grad()
-                    nets[1](nets[0](x)).square().mean().backward()
+                    (loss := nets[1](made).square().mean()).backward()
                     optimizer.step()
-        return [net.state_dict() for net in nets], loader.step
+                    notes["losses"].append(loss.item())
+                    made = made.detach()
+        return [net.state_dict() for net in nets], loader.history, notes
 
+    run = make(tmp_path if from_file else None)
     with pytest.raises(KeyboardInterrupt):
-        fit_both(tmp_path, stop=2)
-    torch.testing.assert_close(fit_both(tmp_path), fit_both(None), atol=0, rtol=0)
+        fit_both(*run, stop)
+    resumed = fit_both(*make(tmp_path) if from_file else run)
+    torch.testing.assert_close(resumed, fit_both(*make(None)), atol=0, rtol=0)
 
 
 class Adapted(Net):

@@ -20,6 +20,7 @@ from nbdist.errors import UsageError
 from nbdist.train import fleet, support
 from nbdist.train.adapters import hooks
 from nbdist.train.adapters.loop import claim_cell
+from nbdist.train.kept import ChangesOnlyInSteps
 from nbdist.train.members import FellBehind
 from nbdist.train.passes import StepEvent
 from nbdist.train.replica import Options
@@ -53,7 +54,7 @@ def own_role() -> Role:
     return Role.among(cell.ranks, cell.rank)
 
 
-class FrameworkState:
+class FrameworkState(ChangesOnlyInSteps):
     """A kept object for what `dump` returns. Another rank's waits in `received` to be applied."""
 
     def __init__(self, dump: Callable[[], Any]) -> None:

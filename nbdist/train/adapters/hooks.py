@@ -41,10 +41,15 @@ def observe(observer: Observer) -> None:
     ]
 
 
-def _chosen() -> Observer | None:
+def observers() -> list[Observer]:
+    """This thread's, the latest first."""
     here = threading.get_ident()
-    alive = (each for r in reversed(_observers) if (each := r()) and each.thread == here)
-    return max((each for each in alive if each.claim), key=lambda each: each.claim, default=None)
+    return [each for r in reversed(_observers) if (each := r()) and each.thread == here]
+
+
+def _chosen() -> Observer | None:
+    claiming = (each for each in observers() if each.claim)
+    return max(claiming, key=lambda each: each.claim, default=None)
 
 
 @cache

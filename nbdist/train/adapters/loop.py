@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 from weakref import WeakMethod, WeakSet
@@ -11,11 +12,13 @@ import torch
 
 from nbdist.compat.python_frames import left_by_break
 from nbdist.errors import UsageError
+from nbdist.group.errors import GroupError
 from nbdist.train import fleet
 from nbdist.train.adapters import hooks
 from nbdist.train.adapters.steps import LoopSteps
 from nbdist.train.adapters.totals import differing, numbers_in_variables
 from nbdist.train.members import FellBehind
+from nbdist.train.peers import Peers
 from nbdist.train.run import Run
 from nbdist.train.view.live import show
 
@@ -146,7 +149,10 @@ class PlainLoop:
         # Before a restored run goes on, a look at a batch is harmless. Its first step is refused.
         restored = self._epoch is None and not (run.started or run.cell.late) and self._would_repeat
         shared = torch.is_grad_enabled() and training and not restored
-        return self._shared_pass() if shared else self._whole_pass()
+        if not shared:
+            return self._whole_pass()
+        self.steps.note_iterator()
+        return self._shared_pass()
 
     def say(self, text: str, stream: Any = None) -> None:
         """Once, and on one rank."""
@@ -252,6 +258,9 @@ class PlainLoop:
     def _count_pass(self) -> None:
         self._compare_totals()
         self.steps.only_looked = not self.run.trained
+        cell, local = self.run.cell, self.run.syncer.planner.mode == "local"
+        if local and cell.source and not cell.elastic and _end_together not in cell.at_end:
+            cell.at_end.insert(0, _end_together)
         if self.run.was_left_out and _LEFT_OUT not in self._said:
             self._said.add(_LEFT_OUT)
             print(_LEFT_OUT, file=sys.stderr)
@@ -372,6 +381,13 @@ class PlainLoop:
             if run.saver:
                 run.saver.folder.wait()
                 run.saver.folder.release()
+
+
+def _end_together(error: BaseException | None) -> None:
+    """With losses of their own, ranks may stop at different epochs. This tells those that go on."""
+    if error is None:
+        with suppress(GroupError):  # Another rank has failed after its loop, and says why.
+            Peers(fleet.current()).gather(None, "past its last pass")
 
 
 def _weakly(

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from itertools import count
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from nbdist.compat.torch_ddp import in_backward
 from nbdist.errors import UsageError
 from nbdist.train import fleet
+from nbdist.train.adapters import hooks
 from nbdist.train.adapters.losses import Record, one_number, read_loss
 from nbdist.train.run import Run
 from nbdist.train.state import parameters_of
@@ -42,6 +44,14 @@ _CLOSURE = (
 _IN_BACKWARD = (
     "An optimizer cannot step inside backward, before its gradients are shared. Step after it."
 )
+_TWO_LOADERS = (
+    "This loop takes batches from two prepared loaders at once, but a run shares and resumes only "
+    "one. Prepare one loader that gives both, as in  DataLoader(torch.utils.data.StackDataset("
+    "first, second), ...),  with a Subset of the longer dataset. For the whole batches of a loader "
+    "that does not train, use its  .original."
+)
+
+_clock = count()
 
 
 class LoopSteps:
@@ -61,6 +71,8 @@ class LoopSteps:
         """Whether that pass trained nothing. A later cell may then hold shares that it gave."""
         self.gave_original = False
         """Whether the user has taken the original loader since the last batch."""
+        self._asked = self._opened = 0
+        """When the user made the shared pass's iterator, and when its last batch began."""
         self._records: list[Record] = []
         self._stepping: list[Optimizer] = []
         """An optimizer's step may call another, as its superclass's."""
@@ -80,7 +92,11 @@ class LoopSteps:
         cell = fleet.current()
         return int(began is cell or (self.only_looked and cell.ranks == began.ranks))
 
+    def note_iterator(self) -> None:
+        self._asked = next(_clock)
+
     def begin_batch(self, rows: Any) -> None:
+        self._opened = next(_clock)
         self.rows, self.logs, self._records, self._outside = rows, {}, [], False
         self.gave_original &= rows is None
         self._stepping.clear()
@@ -98,10 +114,10 @@ class LoopSteps:
         node = getattr(one_number("The loss", loss), "grad_fn", None)
         if node in self._used or (self._used and node is None):
             raise UsageError("Call loader.record before backward, with which its values travel.")
-        count = None if weight is None else float(one_number("The weight", weight))
-        if count is not None and not count >= 0:
-            raise UsageError(f"loader.record was given a weight of {count}.")
-        self._records.append((loss, count))
+        things = None if weight is None else float(one_number("The weight", weight))
+        if things is not None and not things >= 0:
+            raise UsageError(f"loader.record was given a weight of {things}.")
+        self._records.append((loss, things))
 
     def backward(self, roots: Sequence[Tensor], backward: Callable[[], None]) -> None:
         run, records, self._records = self._run, self._records, []
@@ -111,6 +127,7 @@ class LoopSteps:
             raise UsageError(_NOT_ONE_NUMBER)
         loss = read_loss(roots[0] if one else None, records, self.rows, run.state.models, shared)
         if run.batch:
+            self._check_one_loader()
             if sum(len(parameters_of(each)) for each in run.state.given) != run.state.optimized:
                 run.state.refresh()
             run.backward(loss, backward)
@@ -150,6 +167,14 @@ class LoopSteps:
 
     def _is_ours(self, optimizer: Optimizer) -> bool:
         return any(parameter in self._run.state.names for parameter in parameters_of(optimizer))
+
+    def _check_one_loader(self) -> None:
+        """Another loader's batch may be open from before this loop, but not taken along with it."""
+        for other in hooks.observers():
+            if not isinstance(other, LoopSteps) or other is self:
+                continue
+            if other._run.batch and other._opened > self._asked:
+                raise UsageError(_TWO_LOADERS)
 
     def _check_gradients(self, optimizer: Optimizer) -> None:
         run = self._run

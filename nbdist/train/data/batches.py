@@ -1,5 +1,6 @@
 """Loads this rank's rows of each batch, with the user's dataset, collate_fn and workers."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -40,19 +41,15 @@ class _Sampler:
     start = index = 0
 
     def __init__(self) -> None:
-        self.changes: list[tuple[int, Shares]] = []
+        self.changes = deque[tuple[int, Shares]]()
         self.given: dict[int, Share] = {}
-        self.unequal = range(0)
 
     def __iter__(self) -> Iterator[list[Any]]:
         for number in range(self.start, self.order.end):
             while len(self.changes) > 1 and self.changes[1][0] <= number:
-                del self.changes[0]
+                self.changes.popleft()
             rows, shares = self.order.batch(number), self.changes[0][1]
-            # The loop may have skipped the first batches, and one row each fits any divisor of 1.
-            tiny_last = number == self.order.end - 1 and len(rows) <= len(shares.speeds)
-            unequal = number in self.unequal or (tiny_last and bool(self.unequal))
-            mine, self.given[number] = shares.part(rows, self.index, unequal)
+            mine, self.given[number] = shares.part(rows, self.index)
             yield mine
 
 
@@ -66,12 +63,12 @@ class Batches:
         )
 
     def load(
-        self, order: Order, start: int, index: int, shares: Shares, unequal: range
+        self, order: Order, start: int, index: int, shares: Shares
     ) -> Iterator[tuple[Any, Share]]:
         """The batches of a block from `start` on."""
         sampler = self._sampler
         sampler.order, sampler.start, sampler.index, sampler.given = order, start, index, {}
-        sampler.changes, sampler.unequal = [(start, shares)], unequal
+        sampler.changes = deque([(start, shares)])
         self._generator.manual_seed(derive_seed(order.seed, start, index))
         for number, batch in enumerate(self._loader, start):
             yield batch, sampler.given.pop(number)

@@ -28,14 +28,16 @@ class Feed(Protocol):
 
     def has(self, order: Order, number: int) -> bool: ...
 
-    def take(self, order: Order, number: int, index: int, shares: Shares) -> tuple[Any, Share]:
-        """The rows of the rank with this index. `shares` count from the next `restart`."""
+    def take(
+        self, order: Order, number: int, index: int, shares: Shares, ahead: int
+    ) -> tuple[Any, Share]:
+        """The rows of the rank with this index.
 
-    def change_shares(self, shares: Shares, first: int) -> None:
-        """Use these shares from the batch of this number on."""
+        New `shares` count from `ahead` batches later, since some rank may have split those.
+        """
 
-    def restart(self, unequal: range = range(0)) -> None:
-        """The next batch may be any. Those in `unequal` are not to be split equally."""
+    def restart(self) -> None:
+        """The next batch may be any, and its shares count at once."""
 
     def end(self) -> None:
         """The pass is over, or was left."""
@@ -44,7 +46,7 @@ class Feed(Protocol):
 class IndexedFeed:
     def __init__(self, loader: DataLoader[Any], generators: Generators) -> None:
         self._sampler, self._batches = OrderSampler(loader, generators), Batches(loader)
-        self.ahead, self._unequal = self._batches.ahead, range(0)
+        self.ahead = self._batches.ahead
         self._loaded: Iterator[tuple[Any, Share]] | None = None
 
     @property
@@ -63,16 +65,17 @@ class IndexedFeed:
     def has(self, order: Order, number: int) -> bool:
         return order.first <= number < order.end
 
-    def take(self, order: Order, number: int, index: int, shares: Shares) -> tuple[Any, Share]:
+    def take(
+        self, order: Order, number: int, index: int, shares: Shares, ahead: int
+    ) -> tuple[Any, Share]:
         if self._loaded is None:
-            self._loaded = self._batches.load(order, number, index, shares, self._unequal)
+            self._loaded = self._batches.load(order, number, index, shares)
+        else:
+            self._batches.change_shares(shares, number + ahead)
         return next(self._loaded)
 
-    def change_shares(self, shares: Shares, first: int) -> None:
-        self._batches.change_shares(shares, first)
-
-    def restart(self, unequal: range = range(0)) -> None:
-        self._loaded, self._unequal = None, unequal
+    def restart(self) -> None:
+        self._loaded = None
 
     def end(self) -> None:
         self._loaded = None  # which ends the loader's workers

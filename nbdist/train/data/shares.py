@@ -24,6 +24,9 @@ class Shares(NamedTuple):
     """The fewest rows that the model can take. BatchNorm needs two."""
     limits: Sequence[float] = ()
     """Each rank's `max_rows`, which is never exceeded."""
+    unequal: bool = False
+    """Whether `part` avoids equal counts, if the caps allow it. Only unequal counts show which
+    divisors in a loss are counts of rows, and which are constants."""
 
     def split(self, rows: int) -> list[int]:
         """Each rank's count. All get some if there are enough, so that all stay measured."""
@@ -51,17 +54,13 @@ class Shares(NamedTuple):
             counts[min(open_, key=lambda rank: (counts[rank] + 1) / self.speeds[rank])] += 1
         return counts
 
-    def part(self, rows: list[T], index: int, unequal: bool) -> tuple[list[T], Share]:
-        """The rows of the rank with this index.
-
-        With `unequal`, equal counts are avoided if the caps allow it. Only unequal counts show
-        which divisors in a loss are counts of rows, and which are constants.
-        """
+    def part(self, rows: list[T], index: int) -> tuple[list[T], Share]:
+        """The rows of the rank with this index."""
         counts, limits = self.split(len(rows)), self.limits or self.caps
         busy, most = [rank for rank, count in enumerate(counts) if count], max(counts)
         moved = 1 if most > self.least else most
         roomy = [rank for rank in busy if most + moved <= min(self.caps[rank], limits[rank])]
-        if unequal and roomy and len(busy) > 1 and sum(counts) == most * len(busy):
+        if self.unequal and roomy and len(busy) > 1 and sum(counts) == most * len(busy):
             counts[roomy[0]] += moved
             counts[busy[busy.index(roomy[0]) - 1]] -= moved
         start = sum(counts[:index])

@@ -23,7 +23,7 @@ class StreamFeed:
     ahead = 0
 
     def __init__(self, loader: DataLoader[Any], generators: Generators) -> None:
-        self._loader, self._generators, self._unequal = loader, generators, range(0)
+        self._loader, self._generators = loader, generators
         self._uncollated = DataLoader(
             loader.dataset,
             loader.batch_size,
@@ -75,15 +75,14 @@ class StreamFeed:
                 self._random = self._generators.capture()
         return number in self._read
 
-    def take(self, order: Order, number: int, index: int, shares: Shares) -> tuple[Any, Share]:
-        rows, share = shares.part(self._read[number], index, number in self._unequal)
+    def take(
+        self, order: Order, number: int, index: int, shares: Shares, ahead: int
+    ) -> tuple[Any, Share]:
+        rows, share = shares.part(self._read[number], index)
         return self._loader.collate_fn(rows), share
 
-    def change_shares(self, shares: Shares, first: int) -> None:
+    def restart(self) -> None:
         """Each batch is split as it is taken."""
-
-    def restart(self, unequal: range = range(0)) -> None:
-        self._unequal = unequal
 
     def end(self) -> None:
         """Leave each generator that the stream has drawn from as one machine would."""

@@ -107,7 +107,7 @@ class _Bucket:
                 self._flat.add_(restore(packed))
 
 
-class Gradients(Strategy):
+class GradientExchange(Strategy):
     """`models` are the trained parameters of each model, since a backward may reach only some."""
 
     lockstep = True

@@ -96,7 +96,8 @@ class SharedLoss:
     ) -> Outcome:
         shares, lenient = [c.share for c in everyones], any(c.lenient for c in everyones)
         found: dict[str, Weighted] = {}
-        for name in sorted(set.intersection(*(set(each.forms) for each in everyones))):
+        names = set.intersection(*(set(each.forms) for each in everyones))
+        for name in _ROOT, *sorted(names - {_ROOT}):
             forms = tuple(each.forms[name] for each in everyones)
             alias = next(
                 (n for n in found if all(c.forms[n] is c.forms[name] for c in everyones)), None

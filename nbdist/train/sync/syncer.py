@@ -8,17 +8,20 @@ import torch
 from torch import Tensor
 
 from nbdist.errors import UsageError
-from nbdist.train.data.shares import Share
+from nbdist.train.data.shares import Share, Shares
 from nbdist.train.meetings import Meetings, Phase
 from nbdist.train.planning.meter import Meter
 from nbdist.train.planning.planner import Planner
 from nbdist.train.state import RunState
 from nbdist.train.sync.drift import DriftCheck
-from nbdist.train.sync.gradients import Gradients, group_into_buckets
+from nbdist.train.sync.gradients import GradientExchange, group_into_buckets
 from nbdist.train.sync.local import LocalSteps
 from nbdist.train.sync.loss import Contribution, Loss, Outcome, SharedLoss, own_outcome
 from nbdist.train.sync.strategy import Strategy
 from nbdist.train.sync.weighting import AMBIGUOUS, Weighting
+
+_UNEQUAL = 3
+"""The batches whose losses a group must have read on unequal shares, before it allows equal."""
 
 
 class Syncer:
@@ -27,6 +30,7 @@ class Syncer:
         self._meter, self._state = meter, state
         self._drift = DriftCheck(self.peers, len({host.build for host in planner.hosts}) == 1)
         self._weighting, self._strategy, self._in_doubt = Weighting(), Strategy(), False
+        self._unequal_batches = 0
         self._mode, self.unsent = planner.mode, False
         """Whether the gradients are this rank's own weighted part, which has yet to be sent."""
         self._trained: dict[Tensor, None] = {}
@@ -39,6 +43,12 @@ class Syncer:
     @property
     def local(self) -> bool:
         return self.peers.size > 1 and not self.lockstep
+
+    @property
+    def shares(self) -> Shares:
+        """The plan's, which are kept unequal for as long as the loss has yet to be read."""
+        unread = self._unequal_batches < _UNEQUAL or self._weighting.has_guesses
+        return self.planner.shares._replace(unequal=self.lockstep and unread)
 
     @property
     def reached(self) -> set[Tensor]:
@@ -153,6 +163,7 @@ class Syncer:
             raise UsageError("The ranks train different parameters. Freeze the same ones on each.")
         outcome = shared.weigh(self._weighting, index, everyones, self.peers.index)
         self._in_doubt |= shared.in_doubt
+        self._unequal_batches += not index and len({each.share.loaded for each in everyones}) > 1
         return outcome
 
     def _review(self, plan: bool, weights: bool) -> None:
@@ -193,7 +204,7 @@ class Syncer:
             self._strategy = LocalSteps(parameters, self.peers, self.meetings.steps)
         elif self.peers.size > 1 and parameters:
             models, compressed = self._state.by_model(parameters), self._mode == "compressed"
-            self._strategy = Gradients(models, self.peers, self._meter, compressed)
+            self._strategy = GradientExchange(models, self.peers, self._meter, compressed)
         self._strategy.reached |= reached
         self.meetings.lockstep = not self.local
 

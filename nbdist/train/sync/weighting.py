@@ -5,8 +5,9 @@ Every rank runs this on the same gathered values, and so comes to the same answe
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
-from itertools import combinations
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from itertools import chain, combinations
 from typing import NamedTuple
 
 from nbdist.errors import UsageError
@@ -31,10 +32,16 @@ _UNKNOWN_VALUES = (
     "This loss has terms with different divisors, and its graph does not hold their values. Call "
     " loader.record(term)  for each of them before backward, and then  loader.record(loss)."
 )
+_KEEP_UNEQUAL = "use a batch size that the ranks cannot share equally"
 AMBIGUOUS = (
-    "The loss is multiplied or divided by a number that equals each rank's rows, and max_rows "
-    "keeps the shares equal, so prepare cannot tell whether it counts the rows. Raise max_rows by "
-    "one on some rank, or use a smaller batch."
+    "The loss is multiplied or divided by a number that equals each rank's rows, so prepare cannot "
+    "tell whether it counts the rows. Raise max_rows by one on some rank, if that keeps the shares "
+    f"equal, or {_KEEP_UNEQUAL}."
+)
+_WRONG_GUESS = (
+    "A part of this loss first came in a batch that the ranks shared equally, which cannot show "
+    "which of its numbers count the rows. This batch shows that it was weighed wrongly then. Train "
+    f"again, and {_KEEP_UNEQUAL}."
 )
 _MISREAD = (
     "The loss is divided by a number that was the same on every rank, and so was taken for a "
@@ -60,6 +67,14 @@ class Weighting:
         self._rows: Mapping[int, int] = {}
         self._loaded: Mapping[int, int] = {}
         self._divisor: float | None = None
+        self._guessed = False
+        self._guesses: dict[Hashable, tuple[Weighted, Callable[[], Weighted]]] = {}
+        """For each loss, an answer that rested on a guess, and the call that works it out again."""
+
+    @property
+    def has_guesses(self) -> bool:
+        """Whether an answer waits for unequal shares to confirm it."""
+        return bool(self._guesses)
 
     def weigh(
         self,
@@ -73,7 +88,28 @@ class Weighting:
 
         `divisor` is a count that is the whole batch's already.
         """
-        self._divisor = divisor
+        weigh = partial(self._weigh, key, forms, shares, lenient, divisor)
+        weighted = weigh()
+        if self._guessed:
+            self._guesses.setdefault(key, (weighted, weigh))
+        elif key in self._guesses:
+            guess, again = self._guesses[key]
+            pairs = zip(chain(*guess.weights), chain(*again().weights), strict=True)
+            if not self._guessed:
+                del self._guesses[key]
+            if any(abs(guessed - known) > 1e-6 for guessed, known in pairs):
+                raise UsageError(_WRONG_GUESS)
+        return weighted
+
+    def _weigh(
+        self,
+        key: Hashable,
+        forms: Sequence[Form],
+        shares: Sequence[Share],
+        lenient: bool,
+        divisor: float | None,
+    ) -> Weighted:
+        self._divisor, self._guessed = divisor, False
         self._rows = {rank: share.rows for rank, share in enumerate(shares) if share.rows}
         self._loaded = dict(enumerate(share.loaded for share in shares))
         weights = [[0.0] * len(form.terms) for form in forms]
@@ -155,7 +191,7 @@ class Weighting:
                     parts, summed = _parts(values, weights), True
                     weights = {r: w / parts[r] if w else 0.0 for r, w in weights.items()}
             elif self._is_count((key, place), factor, values, first.shape, summed, per_row):
-                outermost = place == len(first.factors) - 1 and not factor.counts
+                outermost = place == len(first.factors) - 1
                 self._in_doubt |= outermost and self._is_unproven((key, place), values)
                 # `count.clamp(min=1)` stands for none where nothing was counted.
                 values |= {r: 0 for r in values if values[r] == 1 and forms[r].value == 0}
@@ -210,14 +246,13 @@ class Weighting:
             if self._grows.get(key) is False:
                 raise UsageError(_MISREAD)
             self._grows[key] = True
-        elif factor.counts:
-            return True
-        elif len({self._loaded[rank] for rank in values}) > 1:
+        elif not factor.counts and len({self._loaded[rank] for rank in values}) > 1:
             self._grows.setdefault(key, False)
         rows = self._loaded[next(iter(values))]
         sizes = {float(math.prod(c)) for n in range(len(shape)) for c in combinations(shape, n + 1)}
         guess = factor.value == rows or (factor.value % rows == 0 and factor.value in sizes)
-        return self._grows.get(key, guess and not (per_row and factor.value != rows))
+        guess = factor.counts or (guess and not (per_row and factor.value != rows))
+        return self._known_or(key, values, guess)
 
     def _grows_with_rows(
         self,
@@ -229,6 +264,10 @@ class Weighting:
         sizes = sizes or self._loaded
         if len({sizes[rank] for rank in values}) > 1:
             self._grows[key] = _proportional(values, sizes)
+        return self._known_or(key, values, guess)
+
+    def _known_or(self, key: Hashable, values: Mapping[int, float], guess: bool) -> bool:
+        self._guessed |= key not in self._grows and len(values) > 1
         return self._grows.get(key, guess)
 
     def _by_rows(self, ranks: Mapping[int, object]) -> ByRank:
