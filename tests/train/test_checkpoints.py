@@ -6,8 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.optim.lr_scheduler import OneCycleLR
+from torch.utils.data import DataLoader
 
 from nbdist import UsageError
+from nbdist.train import prepare
 from tests.fleet.waiting import eventually
 from tests.train.programs import Net, alone, at_step, interrupt, train, weights
 
@@ -116,6 +119,44 @@ def test_the_stored_sample_of_version_1_resumes(tmp_path):
     run, expected = train(checkpoint=tmp_path, adam=True, seed=9), train(alone, adam=True)
     assert run.batches == expected.batches[7:]
     torch.testing.assert_close(weights(run), weights(expected), atol=1e-4, rtol=0)
+
+
+def fit(rate, epochs, folder=None):
+    """Release 0.2.0 wrote the stored samples from this, with `range(1)` for the epochs."""
+    torch.manual_seed(0)
+    model, loader = torch.nn.Linear(2, 1), DataLoader(torch.randn(8, 2), 4, shuffle=True)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    loader = prepare(model, optimizer, loader, checkpoint=folder)[2]
+    scheduler = OneCycleLR(optimizer, 0.5, 8) if rate == "one-cycle" else None
+    for _ in loader.epochs(epochs):
+        for x in loader:
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+        if scheduler:
+            scheduler.step()
+        else:
+            optimizer.param_groups[0]["lr"] /= 2
+    return model.weight
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
+@pytest.mark.parametrize("rate", ["by-hand", "one-cycle"])
+def test_version_1_resumes_with_the_code_after_its_last_batch(tmp_path, rate):
+    shutil.copytree(STORED / f"checkpoint-1-{rate}", tmp_path, dirs_exist_ok=True)
+    torch.testing.assert_close(fit(rate, 3, tmp_path), fit(rate, 3))
+
+
+def test_the_stored_sample_of_version_2_brings_its_frozen_weights(tmp_path):
+    """It was written with FROZEN_APART at 1, after one step on a weight of 1 and a bias of 7."""
+    shutil.copytree(STORED / "checkpoint-2-frozen", tmp_path, dirs_exist_ok=True)
+    model = torch.nn.Linear(1, 1)
+    model.bias.requires_grad_(False)
+    resume = partial(prepare, model, loader=DataLoader(torch.ones(2, 1), 2), checkpoint=tmp_path)
+    assert resume(torch.optim.SGD([model.weight], 0.25))[2].step == 1
+    assert (model.weight.item(), model.bias.item()) == (0.75, 7)
+    next(tmp_path.glob("frozen-*.pt")).unlink()  # Its name says that the model has those weights.
+    assert resume(torch.optim.SGD([model.weight], 0.25))[2].step == 1
 
 
 def test_the_stop_button_saves_and_any_fleet_resumes_from_the_machine_that_has_it(pair, tmp_path):

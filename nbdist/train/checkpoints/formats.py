@@ -39,9 +39,11 @@ def _from_version_1(old: dict[str, Any]) -> dict[str, Any]:
     closed, random = position["closed"], order["random"]
     # It lacks the first settings. Those that a scheduler may have changed cannot be checked.
     scheduled = ("lr", "betas", "momentum") if schedule["schedulers"] else ()
+    # These schedulers ignore the optimizer's rate, and put their own in "initial_lr".
+    own_rate = any(name in ("OneCycleLR", "CyclicLR") for name, _ in schedule["schedulers"])
     first = [
         {key: value for key, value in group.items() if key not in scheduled}
-        | ({"lr": group["initial_lr"]} if "initial_lr" in group else {})
+        | ({"lr": group["initial_lr"]} if "initial_lr" in group and not own_rate else {})
         for group in schedule["groups"]
     ]
     return {
@@ -51,8 +53,7 @@ def _from_version_1(old: dict[str, Any]) -> dict[str, Any]:
         "kept": ([], []),
         "position": {
             "epoch": position["epoch"],
-            # It was written before the code after the batches, which may step a scheduler.
-            "done": closed and not (schedule["schedulers"] or old["gradients"]),
+            "done": False,  # It was written before the code that follows the epoch's batches.
             "passes": int(closed),
             "batch": 0 if closed else position["batch"],
             "batches": position["batches"],
