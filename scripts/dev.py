@@ -48,7 +48,7 @@ def set_up(*requirements: str) -> None:
 
 
 def demo() -> int:
-    set_up(".", "nbclient")
+    set_up(".", "nbclient", "nbformat")
     return run(PYTHON, "scripts/run_notebook.py", "notebooks/Ops.ipynb")
 
 
