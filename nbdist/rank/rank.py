@@ -6,6 +6,7 @@ import re
 import sys
 import threading
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -35,7 +36,8 @@ from nbdist.wire.messages import jobs as j
 from nbdist.wire.messages.base import Bytes
 from nbdist.wire.messages.group import Fingerprint
 from nbdist.wire.messages.machines import Start
-from nbdist.wire.transport.pipe import PipeEnd
+from nbdist.wire.transport.pipe import WINDOW, PipeEnd
+from nbdist.wire.transport.spool import Spool
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +108,8 @@ class Rank:
         except BaseException as raised:
             self.interrupts.job = None
             error = raised
-        self._pipes.pop(run.job, None)
+        if pipe := self._pipes.pop(run.job, None):
+            pipe.close()
         self._mend_streams()
         finished = self._outcome(run, error)
         if self._last_job:  # no coordinator is left to free the peers that wait for this rank
@@ -270,7 +273,7 @@ class Rank:
             message = (explanation or str(error)).encode(errors="replace").decode()
             failure = j.Failure("GroupError" if explanation else type(error).__name__, message, ())
             finished = j.Finished(run.job, precise_time(), "failed", failure)
-        del self._pipes[run.job]
+        self._pipes.pop(run.job).close()
         self._channel.send(finished)
 
     def _handle(self, message: j.ToRank, blob: Bytes) -> None:
@@ -290,6 +293,9 @@ class Rank:
                     pipe.credit(message.size)
                 elif pipe is not None:
                     pipe.arrive(blob)
+            case j.PipeSpool():
+                with suppress(KeyError, OSError):  # the transfer has ended
+                    self._pipes[message.job].spool = Spool.join(os.fsdecode(message.path), WINDOW)
             case j.Run(kind=j.TransferJob() as kind):
                 self._open_pipe(message.job)
                 transfer = partial(self._transfer_concurrently, message, kind)

@@ -106,10 +106,14 @@ def test_a_linux_laptop_and_a_windows_build_with_no_gloo_need_no_flag():
 
 def test_a_notebook_on_windows_serves_its_own_rank_and_a_linux_worker():
     script = f"""
+from glob import glob
+from tempfile import gettempdir
 from nbdist import Cluster, FleetError
 with Cluster(1, workers=1, code="{CODE}") as cluster:
     cluster.run("t = torch.tensor(rank + 1); dist.all_reduce(t)")
     print("sums", cluster.pull("int(t)"))
+    cluster.push({{"large": (large := bytes(range(251)) * 100_000)}})
+    print("whole", cluster.pull("large") == [large, large], glob(gettempdir() + "/nbdist-*"))
     try:
         Cluster(workers=1)
     except FleetError as error:
@@ -122,6 +126,6 @@ with Cluster(workers=1) as cluster:
         (pc.work / "main.py").write_text(script)
         start_worker(box, pc)
         notebook = pc.python(pc.path(pc.work / "main.py"))
-        for said in "sums [3, 3]", "Port 12355 is taken", "again [0]":
+        for said in "sums [3, 3]", "whole True []", "Port 12355 is taken", "again [0]":
             notebook.wait_for(said)
         notebook.finish()

@@ -1,21 +1,23 @@
 """Starts a push, pull, put, get or mirror as a job, and gives the caller a pipe to each rank."""
 
+import os
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from nbdist.coordinator.jobs.model import FAILED_STATES, Job
 from nbdist.coordinator.jobs.scheduler import transfer_error
 from nbdist.coordinator.service import Service
 from nbdist.coordinator.snapshots import CellResult
-from nbdist.coordinator.state.ranks import tell
+from nbdist.coordinator.state.ranks import Process, tell
 from nbdist.coordinator.watch import Watch
 from nbdist.errors import TransferError
 from nbdist.flags import Selection
 from nbdist.wire.messages.base import Bytes
-from nbdist.wire.messages.jobs import PipeCredit, PipeData, TransferJob
-from nbdist.wire.transport.pipe import Pipe, PipeEnd
+from nbdist.wire.messages.jobs import PipeCredit, PipeData, PipeSpool, TransferJob
+from nbdist.wire.transport.pipe import WINDOW, Pipe, PipeEnd
+from nbdist.wire.transport.spool import Spool
 
 _CLEAN_UP = 2.0
 
@@ -38,9 +40,26 @@ class JobPipes:
         return self._ends
 
     def send(self, data: Bytes) -> None:
+        spooled = [process for process, end in self._by_process() if not end.reserve(data)]
+        others = [process for process in self.processes if process not in spooled]
+        self._service.post(tell, spooled, PipeData(self._id))
+        self._service.post(tell, others, PipeData(self._id), data)
+
+    def open_spools(self) -> None:
+        """Call it once the ranks have started. With no temporary folder, the link carries all."""
+        for process, end in self._by_process():
+            if process.machine.local:
+                with suppress(OSError):
+                    end.spool = Spool.create(WINDOW)
+                    path = os.fsencode(end.spool.path)
+                    self._service.post(tell, [process], PipeSpool(self._id, path))
+
+    def close(self) -> None:
         for end in self._ends.values():
-            end.reserve(data)
-        self._service.post(tell, self.processes, PipeData(self._id), data)
+            end.close()
+
+    def _by_process(self) -> Iterator[tuple[Process, PipeEnd]]:
+        return zip(self.processes, self._ends.values(), strict=True)
 
 
 @contextmanager
@@ -51,6 +70,7 @@ def transfer_job(
     fleet = service.fleet
     snapshots: Watch[CellResult] = Watch()
     jobs: list[Job] = []
+    pipes: JobPipes | None = None
 
     def start() -> JobPipes:
         jobs.append(fleet.submit(kind, ranks, each_machine, snapshots.publish))
@@ -68,6 +88,8 @@ def transfer_job(
         while not all(rank.started for rank in result.ranks):
             raise_first_failure(result)
             result = snapshots.next(result)
+        if kind.name != "variables":  # whose values are written to no file
+            pipes.open_spools()
         yield pipes
         while not result.done:
             raise_first_failure(result)
@@ -86,3 +108,6 @@ def transfer_job(
             if seen.verdict:
                 raise TransferError(seen.verdict) from None
         raise
+    finally:
+        if pipes:
+            pipes.close()

@@ -276,6 +276,13 @@ class Replayed(Message, frozen=True):
     """From the agent: all that the rank said before this session has now been said again."""
 
 
+class PipeSpool(Message, frozen=True):
+    """To a rank on the notebook's machine: the file through which its pipe's large chunks pass."""
+
+    job: int
+    path: bytes
+
+
 # Both ways.
 
 
@@ -312,6 +319,7 @@ ToRank = (
     | Exit
     | Input
     | Question
+    | PipeSpool
     | PipeData
     | PipeCredit
     | Comm

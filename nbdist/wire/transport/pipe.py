@@ -4,8 +4,10 @@ from collections.abc import Callable, Mapping
 from queue import SimpleQueue
 from typing import Protocol, TypeVar
 
+from nbdist.errors import TransferError
 from nbdist.system.interruptible import take
-from nbdist.wire.messages.base import CHUNK, Bytes
+from nbdist.wire.messages.base import CHUNK, SMALL, Bytes
+from nbdist.wire.transport.spool import Spool
 from nbdist.wire.transport.window import Window
 
 T = TypeVar("T")
@@ -15,7 +17,7 @@ class Pipe(Protocol):
     """Both calls block, can be interrupted, and raise if the other end has failed."""
 
     def send(self, data: Bytes) -> None:
-        """Send at most CHUNK bytes, waiting while the other end is a window behind.
+        """Send 1 to CHUNK bytes, waiting while the other end is a window behind.
 
         `data` is not copied, so its memory must not be reused for the next call.
         """
@@ -47,22 +49,28 @@ class PipeEnd:
         self._arrived: SimpleQueue[Bytes | Exception] = SimpleQueue()
         self._credits: SimpleQueue[int | Exception] = SimpleQueue()
         self._window = Window(WINDOW, credit_after=CHUNK)
+        self.spool: Spool | None = None
+        """Shared with the other end, if that is on this machine."""
 
     def send(self, data: Bytes) -> None:
-        self.reserve(data)
-        self._transmit(data)
+        self._transmit(self.reserve(data))
 
-    def reserve(self, data: Bytes) -> None:
-        """Wait until `data` may be sent, and count it as sent."""
+    def reserve(self, data: Bytes) -> Bytes:
+        """Wait until `data` may be sent, and count it as sent. Returns the bytes to transmit."""
         size = memoryview(data).nbytes
-        if size > CHUNK:
-            raise ValueError(f"A pipe carries {CHUNK} bytes at a time, not {size}.")
+        if not 0 < size <= CHUNK:
+            raise ValueError(f"A pipe carries 1 to {CHUNK} bytes at a time, not {size}.")
         while not self._window.open or not self._credits.empty():
             self._window.credited(_next(self._credits))
         self._window.sent(size + OVERHEAD)
+        return b"" if self.spool and size >= SMALL and self.spool.write(data) else data
 
     def receive(self) -> memoryview:
         data = memoryview(_next(self._arrived))
+        if not data:
+            if self.spool is None:
+                raise TransferError("The notebook's temporary folder cannot be read from here.")
+            data = memoryview(self.spool.read())
         if credit := self._window.used(data.nbytes + OVERHEAD):
             self._report(credit)
         return data
@@ -77,6 +85,10 @@ class PipeEnd:
         """Make each call raise `error`, once what arrived before has been received."""
         self._arrived.put(error)
         self._credits.put(error)
+
+    def close(self) -> None:
+        if self.spool:
+            self.spool.close()
 
 
 def _next(queue: "SimpleQueue[T | Exception]") -> T:
