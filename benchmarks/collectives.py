@@ -49,7 +49,7 @@ def on_loopback(turns: int) -> Iterator[Figure]:
             for engine in ("gloo", "zmq"):
                 with fleet(hosts, 2, engine) as cluster:
                     compare = partial(_compare, ours=timer(cluster), theirs=bare, turns=3 * turns)
-                    for size in (KB, 32 * KB, 256 * KB, 16 * MB):
+                    for size in (KB, 32 * KB, 256 * KB, MB, 16 * MB):
                         work = f"all_reduce on `{engine}`, {_size(size)}"
                         target = targets[engine].get(size)
                         yield compare(work, _call("all_reduce", size), target=target)

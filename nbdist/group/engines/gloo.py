@@ -32,10 +32,10 @@ _IN_PLACE = sys.platform == "linux"
 """Only the tcp transport can be cut off in the middle of a call. On the others Gloo gets a copy,
 so that an abandoned call cannot write to the user's tensor later."""
 
-EAGER_LIMIT = 64 << 10
+EAGER_LIMIT = TENSOR_CHUNK
 """The most bytes that a rank sends with a call's header, to all of its peers together."""
 
-_INLINE_WAIT = timedelta(milliseconds=5)
+_INLINE_WAIT = timedelta(milliseconds=25)
 
 _OPS = {
     "add": dist.ReduceOp.SUM,
@@ -118,7 +118,7 @@ class GlooEngine(ZmqEngine):
             lent = [_copy_unless_in_place(piece[span]) for piece in pieces]
             outputs = [[_tensor(piece) for piece in lent]]
             mine = [_tensor(_copy_unless_in_place(data[span]))]
-            yield from self._run(partial(self._gather, outputs, mine), len(data))
+            yield from self._run(partial(self._gather, outputs, mine))
             if not _IN_PLACE:
                 for piece, copy in zip(pieces, lent, strict=True):
                     piece[span] = copy
@@ -156,7 +156,7 @@ class GlooEngine(ZmqEngine):
         target, given = _tensor(taken)[:-1], [len(piece) for piece in gives]
         options = dist.AllToAllOptions()
         yield from self._run(
-            lambda: self._gloo.alltoall_base(target, source, sizes, given, options), len(taken)
+            lambda: self._gloo.alltoall_base(target, source, sizes, given, options)
         )
         return [taken[end - size : end] for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
@@ -169,11 +169,11 @@ class GlooEngine(ZmqEngine):
     ) -> Steps:
         for span in _spans(len(data), _PIECE):
             lent = _copy_unless_in_place(data[span]) if keep else memoryview(bytearray(data[span]))
-            yield from self._run(partial(start, _tensor(lent, dtype)), len(lent))
+            yield from self._run(partial(start, _tensor(lent, dtype)))
             if keep and not _IN_PLACE:
                 data[span] = lent
 
-    def _run(self, start: Callable[[], Any], size: int) -> Steps:
+    def _run(self, start: Callable[[], Any]) -> Steps:
         comm = self._comm
         yield from comm.await_peers()
         if self._gloo is None:
@@ -182,7 +182,7 @@ class GlooEngine(ZmqEngine):
             )
         self._busy = True
         work = start()
-        if not (size <= TENSOR_CHUNK and self._linux_loopback and _ends_at_once(work)):
+        if not (self._linux_loopback and _ends_at_once(work)):
             future = work.get_future()
             future.add_done_callback(lambda _: comm.wake())
             while not future.done():
