@@ -130,6 +130,8 @@ def train(task, seed, steps, how, per_row=0.0, stop=None):
     loader, due = DataLoader(data, BATCH, sampler=sampler), 0.0
     trained[0].register_hook(lambda _: time.sleep(max(due - time.perf_counter(), 0)))
 
+    if how != "alone":  # a rank's first optimizer imports for seconds, which no side counts
+        torch.distributed.barrier()
     began, forward, averager, mine = time.perf_counter(), model, None, slice(None)
     if how in ("DDP", "PowerSGD", "PostLocalSGD"):
         mine = slice(torch.distributed.get_rank(), None, 2)
