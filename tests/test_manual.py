@@ -60,6 +60,8 @@ def test_the_readme_takes_a_laptop_and_two_pcs_to_a_result():
             assert all(line in said for line in blocks("README.md", "")[0].splitlines())
 
             assert "times the speed of rank" in notebook.run(train)
+            notebook.run(re.search(r"`(weights = .*?)`", PAGES[0].read_text("utf-8"))[1])
+            notebook.run("import torch; torch.nn.Linear(8, 1).load_state_dict(weights)")
             notebook.run(sweep)
             losses = literal_eval(notebook.run("_"))
             assert losses == pytest.approx(

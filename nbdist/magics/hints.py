@@ -68,9 +68,10 @@ def _magic_meant(typed: str, shell: Any) -> str | None:
     return nearest[0] if nearest and nearest[0] in _our_magics(shell) else None
 
 
-def _way_to(name: str, ranks: str) -> str:
-    fetch = "." if name in _GIVEN_TO_RANKS else f", or fetch it with  {name} = %dist_pull {name}"
-    return f"{name} exists only on {ranks}. Begin the cell with %%distributed{fetch}"
+def _way_to(name: str, ranks: list[int]) -> str:
+    pull = f"{name} = %dist_pull --rank {ranks[0]} {name}"
+    fetch = "." if name in _GIVEN_TO_RANKS else f", or fetch it with  {pull}"
+    return f"{name} exists only on {spell_ranks(ranks)}. Begin the cell with %%distributed{fetch}"
 
 
 @contextmanager
@@ -81,7 +82,7 @@ def installed(notebook: Notebook) -> Iterator[None]:
         error = getattr(result, "error_in_exec", None)
         match = _MISSING.match(str(error)) if isinstance(error, NameError) else None
         if match and notebook.frontend and (ranks := notebook.frontend.ranks_that_have(match[1])):
-            print(_way_to(match[1], spell_ranks(ranks)), file=sys.stderr)
+            print(_way_to(match[1], ranks), file=sys.stderr)
         match = _NO_MAGIC.match(str(error)) if isinstance(error, UsageError) else None
         if match and (meant := _magic_meant(match[1], shell)):
             print(f"Did you mean {meant}?", file=sys.stderr)

@@ -144,7 +144,8 @@ def test_a_name_on_the_wrong_side_suggests_the_way_across(notebook):
     notebook.run("only_here = 1")
     assert "%dist_push only_here" in notebook.fail("%%distributed\nonly_here")
     notebook.run("%%rank 1\nonly_there = 1")
-    assert "%dist_pull only_there" in notebook.fail("only_there")
+    notebook.run(notebook.fail("only_there").partition("fetch it with  ")[2].splitlines()[0])
+    assert notebook.run("only_there") == "1"
     assert "%dist_p" not in notebook.fail("nowhere") + notebook.fail("%%distributed\nnowhere")
 
 
