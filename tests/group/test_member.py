@@ -134,7 +134,7 @@ def test_on_gloo_a_small_call_is_sent_with_its_header():
             from nbdist.group.engines.gloo import GlooEngine
             real, counts = GlooEngine._run, []
             with mock.patch.object(GlooEngine, "_run", autospec=True, side_effect=real) as run:
-                for size in (4, 4, 8192, 8193):
+                for size in (4, 4, 32768, 32769):
                     dist.all_reduce(torch.ones(size))
                     counts.append(run.call_count)
             counts
