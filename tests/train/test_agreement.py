@@ -57,6 +57,15 @@ def loop(body=STEP, before="", after="pass", options=""):
         ),
         (loop("w = x[:, 0].exp(); (model(x)[:, 0] @ (w / w.sum())).backward()"), "divide last"),
         (loop("w = x[:, :3].exp(); (w / w.mean() * model(x)).mean().backward()"), "divide last"),
+        *(
+            (loop(f"a = model(x); b = model(x / 2); {loss}.backward()"), "rows with each other")
+            for loss in (
+                "F.cross_entropy(a @ b.T, torch.arange(len(x)))",
+                "F.cosine_similarity((c := torch.cat([a, b]))[:, None], c[None], 2).exp().mean()",
+                "torch.cdist(a, b).amin(1).mean()",
+                "(a[:, :1] - x[:, 0]).square().mean()",
+            )
+        ),
         (loop("model(x).backward(torch.ones(len(x), 3))"), "does not start from one number"),
         (
             loop("m = x[:, :3] > 0; ((model(x) * m).sum() / m.sum() + model(x).mean()).backward()"),
@@ -162,6 +171,19 @@ def test_a_term_that_comes_late_is_right_or_refused_with_advice_that_works(pair)
     with pytest.raises(CellError, match=r"weighed wrongly .* cannot share equally"):
         pair.run(constant.format(8))
     pair.run(constant.format(7))
+
+
+def test_the_advice_for_a_contrastive_loss_works(pair):
+    body = "a = model(x); loss = F.cross_entropy(a @ a.T, torch.arange(len(x))); "
+    pair.run(loop(f"{body}loader.record(loss); {STEP}"))
+    assert pair.pull("loader.step") == [10, 10]
+    pair.run(loop(body + STEP), ranks=0)
+
+
+def test_attention_among_a_rows_own_parts_is_no_comparison_of_rows(pair):
+    parts = "t = model(x)[:, :, None].repeat(1, 5, 3)"  # 15 is a multiple of both ranks' rows
+    pair.run(loop(f"{parts}; loss = (t @ t.mT).softmax(2).square().mean(); {STEP}"))
+    assert pair.pull("loader.step") == [10, 10]
 
 
 def test_two_prepared_loaders_in_one_loop_are_refused_and_the_advice_works(pair):

@@ -53,6 +53,8 @@ class Contribution(NamedTuple):
     scaled: bool
     """Whether a GradScaler guards this rank's step."""
     parameters: int
+    pairs: Sequence[int] = ()
+    """Where its graph may compare rows with each other, while that is checked."""
 
 
 class Outcome(NamedTuple):

@@ -17,6 +17,7 @@ from nbdist.train.sync.drift import DriftCheck
 from nbdist.train.sync.gradients import GradientExchange, group_into_buckets
 from nbdist.train.sync.local import LocalSteps
 from nbdist.train.sync.loss import Contribution, Loss, Outcome, SharedLoss, own_outcome
+from nbdist.train.sync.pairs import PairCheck, candidates
 from nbdist.train.sync.strategy import Strategy
 from nbdist.train.sync.weighting import AMBIGUOUS, Weighting
 
@@ -30,7 +31,7 @@ class Syncer:
         self._meter, self._state = meter, state
         self._drift = DriftCheck(self.peers, len({host.build for host in planner.hosts}) == 1)
         self._weighting, self._strategy, self._in_doubt = Weighting(), Strategy(), False
-        self._unequal_batches = 0
+        self._pairs, self._unequal_batches = PairCheck(), 0
         self._mode, self.unsent = planner.mode, False
         """Whether the gradients are this rank's own weighted part, which has yet to be sent."""
         self._trained: dict[Tensor, None] = {}
@@ -107,6 +108,8 @@ class Syncer:
         mine = Contribution(
             share, shared.forms, loss.recorded is not None, scale != 1, len(self._trained)
         )
+        if loss.root is not None and not mine.lenient and self.shares.unequal:
+            mine = mine._replace(pairs=candidates(loss.root, share.loaded))
         meeting, outcomes = self.meetings.start(Phase.BACKWARD, mine, index), list[Outcome | None]()
 
         unsent, is_part = self.unsent, loss.part is not None and share.rows > 0
@@ -161,6 +164,7 @@ class Syncer:
             return None
         if len({each.parameters for each in everyones}) > 1:
             raise UsageError("The ranks train different parameters. Freeze the same ones on each.")
+        self._pairs.check(index, [(each.share.loaded, each.pairs) for each in everyones])
         outcome = shared.weigh(self._weighting, index, everyones, self.peers.index)
         self._in_doubt |= shared.in_doubt
         self._unequal_batches += not index and len({each.share.loaded for each in everyones}) > 1
