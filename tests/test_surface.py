@@ -138,4 +138,4 @@ def test_what_training_and_a_pool_offer():
         "model optimizer loader sync checkpoint checkpoint_every max_rows keep"
     )
     assert public(nbdist.Pool) == "interrupt last_map map shutdown submit"
-    assert public(train.Loader) == "batch epochs history log loss original plan record step"
+    assert public(train.Loader) == "batch epochs history log loss mean original plan record step"

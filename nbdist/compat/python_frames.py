@@ -1,11 +1,15 @@
-"""What CPython's frames tell of the running code: its variables, and how a loop was left."""
+"""What CPython's frames tell of the running code: its variables, and how its loops are run."""
 
+import ctypes
 import dis
+import gc
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from itertools import islice, takewhile
 from traceback import walk_stack
-from typing import Any
+from types import FrameType, GeneratorType
+from typing import Any, cast
 
 _DROPS_THE_ITERATOR = {dis.opmap[name] for name in ("POP_TOP", "POP_ITER") if name in dis.opmap}
 
@@ -22,17 +26,57 @@ def left_by_break() -> bool:
     )
 
 
-def callers_variables() -> Iterator[tuple[str, Any]]:
+def shift_enumerates(by: int, unless_at: Collection[int] = ()) -> None:
+    """For a generator: add to the count of each enumerate that is asking it for an item.
+
+    A progress bar, a zip or an islice may be between them. Python has no call that sets the count,
+    which is the object's first field, and is read after the item has come.
+    """
+    frames = set(takewhile(_is_a_librarys_generator, (f for f, _ in walk_stack(sys._getframe(1)))))
+    for counter in [each for each in gc.get_objects() if type(each) is enumerate]:
+        inner, count = cast(Any, counter).__reduce__()[1]
+        held = gc.get_referents(inner) if type(inner) in (zip, map, islice) else []
+        held += [inner, *gc.get_referents(*(each for each in held if type(each) is tuple))]
+        asks = any(type(each) is GeneratorType and each.gi_frame in frames for each in held)
+        field = ctypes.c_ssize_t.from_address(id(counter) + object.__basicsize__)
+        if asks and count not in unless_at and field.value == count:
+            field.value += by
+
+
+def _is_a_librarys_generator(frame: FrameType) -> bool:
+    """A generator of the user's may yield once an epoch, and not once a batch."""
+    library = frame.f_globals.get("__name__", "").startswith(
+        ("nbdist.", "tqdm.", "rich.", "fastprogress.")
+    )
+    return library and bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
+
+
+def callers_variables(among: Collection[str] | None = None) -> Iterator[tuple[str, Any]]:
     """The variables of the user's functions, out to the cell or script, as "function.name"."""
-    for frame, _ in walk_stack(sys._getframe(1)):
-        if frame.f_globals.get("__name__", "").startswith(("nbdist.", "torch.")):
-            continue
-        variables, function = frame.f_locals, frame.f_code.co_name
-        for name, value in list(variables.items()):
-            yield f"{function}.{name}", value
-            # Before Python 3.13 this is a copy that the frame keeps, and it would keep tensors.
-            copied = frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(variables) is dict
-            if copied and type(value) not in (str, int, float, bool):
+    for frame in _callers():
+        variables, function = frame.f_locals, frame.f_code.co_name + "."
+        wanted = (name.removeprefix(function) for name in among or () if name.startswith(function))
+        names = variables if among is None else filter(variables.__contains__, wanted)
+        found = [(f"{function}{name}", variables[name]) for name in names]
+        # Before Python 3.13 this is a copy that the frame keeps, and it would keep tensors.
+        if frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(variables) is dict:
+            for name in [n for n, v in variables.items() if type(v) not in (str, int, float, bool)]:
                 del variables[name]
-        if variables is frame.f_globals:
-            return
+        yield from found
+
+
+def set_callers_variable(variable: str, value: object) -> None:
+    function, _, name = variable.partition(".")
+    for frame in _callers():
+        if frame.f_code.co_name == function and name in frame.f_locals:
+            frame.f_locals[name] = value
+            if sys.version_info < (3, 13):
+                ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+
+
+def _callers() -> Iterator[FrameType]:
+    for frame, _ in walk_stack(sys._getframe(1)):
+        if not frame.f_globals.get("__name__", "").startswith(("nbdist.", "torch.")):
+            yield frame
+            if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+                return

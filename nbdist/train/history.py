@@ -1,7 +1,9 @@
 """The loss and the logged values of each step, which are the same on every rank."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping
+from itertools import takewhile
 from typing import Any
 
 import msgspec
@@ -17,12 +19,21 @@ class History:
         self.entries: list[dict[str, Any]] = []
         self.epoch = self.steps = 0
         """The epoch that new entries belong to, and the number of the last entry's step."""
+        self.rows = Counter[int]()
+        """The rows of each step's whole batches."""
         self._unsent: Sums = {}
         self._sums: Sums = {}
 
     @property
     def has_unsent(self) -> bool:
         return bool(self._unsent)
+
+    def mean(self, name: str) -> float:
+        """Over the rows of the last entry's epoch. NaN if none of them has that name."""
+        epoch = takewhile(lambda e: e["epoch"] == self.entries[-1]["epoch"], reversed(self.entries))
+        pairs = [(entry[name], self.rows[entry["step"]]) for entry in epoch if name in entry]
+        total = sum(rows for _, rows in pairs)
+        return sum(value * rows for value, rows in pairs if rows) / total if total else math.nan
 
     def set_loss(self, step: int, loss: float) -> None:
         """Give a step the whole batch's loss."""
@@ -57,13 +68,18 @@ class History:
     def truncate(self, steps: int) -> None:
         del self.entries[max(len(self.entries) - max(self.steps - steps, 0), 0) :]
         self.steps, self._unsent, self._sums = min(steps, self.steps), {}, {}
+        self.rows = Counter({step: rows for step, rows in self.rows.items() if step <= steps})
 
     def dump(self, steps: int) -> Tensor:
         """The entries up to this step as MessagePack, which loads far faster than a pickle."""
         entries = self.entries[: len(self.entries) - max(self.steps - steps, 0)]
         return torch.frombuffer(bytearray(msgspec.msgpack.encode(entries)), dtype=torch.uint8)
 
-    def load(self, packed: Tensor | None, steps: int) -> None:
+    def dump_rows(self, steps: int) -> Tensor:
+        return torch.tensor([self.rows[step] for step in range(1, steps + 1)], device="cpu")
+
+    def load(self, packed: Tensor | None, steps: int, rows: Tensor | None = None) -> None:
+        self.rows = Counter(dict(enumerate([] if rows is None else rows.tolist(), 1)))
         self.entries[:] = [] if packed is None else msgspec.msgpack.decode(packed.numpy().data)
         self.steps = self.entries[-1]["step"] if self.entries else steps
         self._unsent, self._sums = {}, {}

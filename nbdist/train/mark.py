@@ -1,13 +1,14 @@
 """A run's position, and the last place from which it can go on."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from nbdist.train.data.generators import States, packed
 from nbdist.train.data.order import Order
 from nbdist.train.history import History
 from nbdist.train.state import RunState, Snapshot
+from nbdist.train.totals import Values, storable
 
 
 @dataclass(frozen=True, order=True)
@@ -42,12 +43,15 @@ class Mark:
     order: Order | None = None
     """The open pass's order, once it is drawn."""
     loss: float = math.nan
+    totals: Values = field(default_factory=dict)
 
     def dump(self, state: RunState, history: History, moments: bool = True) -> dict[str, Any]:
         return state.dump(self.snapshot, moments) | {
             "order": self.order and self.order._asdict(),
             "random": packed(self.random),
             "history": history.dump(self.position.steps),
+            "rows": history.dump_rows(self.position.steps),
+            "totals": storable(self.totals),
             "position": asdict(self.position),
             "loss": self.loss,
             "run": self.run,
@@ -57,6 +61,7 @@ class Mark:
     def load(content: dict[str, Any], state: RunState, history: History) -> "Mark":
         """Put the content of `dump` into the live objects."""
         position, snapshot = Position(**content["position"]), state.load(content)
-        history.load(content["history"], position.steps)
+        history.load(content["history"], position.steps, content.get("rows"))
         order = content["order"] and Order(**content["order"])
-        return Mark(content["run"], position, snapshot, content["random"], order, content["loss"])
+        rest = content["random"], order, content["loss"], content.get("totals", {})
+        return Mark(content["run"], position, snapshot, *rest)

@@ -1,6 +1,6 @@
 """Takes a rank through a pass over the loader, batch by batch, with the ranks that take part."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from nbdist.train.planning.plan import Plan
 from nbdist.train.replica import Options, Replica
 from nbdist.train.state import RunState
 from nbdist.train.step import OpenBatch
+from nbdist.train.totals import differing, sums
 
 
 class StepEvent(NamedTuple):
@@ -48,9 +49,8 @@ class Passes(Replica):
         """An adapter sets it if a rank can miss batches of its loop with no harm."""
         self.trained = self.was_left_out = False
         """Whether the open pass has run a backward, and whether it went on without this rank."""
-        self.totals: Callable[[], dict[str, float]] = dict
-        self.everyones_totals: Sequence[dict[str, float]] = ()
-        """An adapter's `totals` are gathered here when the ranks end or leave a pass together."""
+        self.own_totals: list[str] = []
+        """The totals that differed when all the ranks last ended or left a pass together."""
         self.streams = isinstance(loader.dataset, IterableDataset)
         self._feed: Feed = (StreamFeed if self.streams else IndexedFeed)(loader, self.generators)
         self.members.prefetched = self._feed.ahead
@@ -237,7 +237,8 @@ class Passes(Replica):
             self.generators.seed(derive_seed(order.seed, number, syncer.peers.index))
         ahead = max(host.prefetched for host in syncer.planner.hosts)
         rows, share = self._feed.take(order, number, syncer.peers.index, syncer.shares, ahead)
-        self.batch, self._meter.batch.rows = OpenBatch(share), share.loaded
+        self.batch = OpenBatch(share, self._feed.rows(order, number))
+        self._meter.batch.rows = share.loaded
         syncer.meetings.batch += 1
         self._random_when_void = None
         self.counter.begin_batch()
@@ -248,6 +249,7 @@ class Passes(Replica):
         self.batch, stepped = None, counter.stepped
         self.syncer.end_batch()
         if batch.backwards and not batch.void:
+            self.history.rows[counter.steps + (not stepped)] += batch.rows
             if batch.timed:
                 self._meter.end_batch()
             self._most_backwards = max(self._most_backwards, batch.backwards)
@@ -283,9 +285,12 @@ class Passes(Replica):
     def _settle(self, phase: Phase, void: bool = False) -> bool:
         """Leave the ranks with the same weights and generators, if all have come to this place."""
         syncer = self.syncer
-        if (everyones := syncer.meetings.hold(phase, (self.trained, void, self.totals()))) is None:
+        if (
+            everyones := syncer.meetings.hold(phase, (self.trained, void, sums(self.totals)))
+        ) is None:
             return False
-        trained, voided, self.everyones_totals = zip(*everyones, strict=True)
+        trained, voided, totals = zip(*everyones, strict=True)
+        self.own_totals = [] if self.members.absence else differing(totals)
         if any(voided):
             self._adopt_skip(voided.index(False))
         self.trained, self.counter.steps = any(trained), syncer.meetings.steps

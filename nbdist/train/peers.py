@@ -124,8 +124,8 @@ def disagreement(rank: int, doing: str, other: int, other_doing: str) -> UsageEr
     return UsageError(
         f"Ranks disagree in their loops: rank {rank} is {doing}, and rank {other} is "
         f"{other_doing}. Let a break or a step depend only on what all ranks share, such as "
-        'loader.step, loader.history, or the loss after backward. Under sync="local" that loss is '
-        'each rank\'s own, so write  if loader.history and loader.history[-1]["loss"] < ...'
+        'loader.step, loader.mean(name), or the loss after backward. Under sync="local" that loss '
+        'is each rank\'s own, so write  if loader.history and loader.history[-1]["loss"] < ...'
     )
 
 

@@ -16,6 +16,8 @@ from nbdist.train.sync.loss import Outcome
 @dataclass
 class OpenBatch:
     share: Share
+    rows: int
+    """The whole batch's."""
     backwards: int = 0
     void: bool = False
     """Whether its steps do nothing, because a rank was lost or has skipped the batch."""

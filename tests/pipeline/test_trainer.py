@@ -43,9 +43,11 @@ def trainers(three):
 @pytest.mark.parametrize("adapt", ["lambda *models: models", "lora"], ids=["full", "lora"])
 def test_a_trainer_logs_saves_and_resumes_as_on_one_machine(trainers, adapt):
     folder = "run " + adapt[:4]
-    trainers.run(f"adapt, folder = {adapt}, {folder!r}")
+    trainers.run(f"import pytest; adapt, folder = {adapt}, {folder!r}")
     result = trainers.run("""
         model, one = adapt(*both("llama", 0, 0.6, 0.7))
+        with pytest.raises(Exception, match="Leave out sync= and max_rows="):
+            prepare(trainer_for(model, folder), sync="local")
         trainer = prepare(trainer_for(model, folder))
         trainer.train()
         trainer.evaluate()

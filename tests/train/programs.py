@@ -96,6 +96,7 @@ def train(
     run.batches, run.losses, steps = [], [], 0
     for _ in range(epochs) if share is alone or plain else loader.epochs(epochs):
         for i, items in enumerate(loader):
+            assert share is alone or i == loader.batch
             each(run)
             run.batches.append(items["row"].tolist())
             time.sleep(per_row * len(items["row"]))

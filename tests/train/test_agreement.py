@@ -236,6 +236,42 @@ def test_totals_that_differ_between_ranks_are_named_once(pair):
     assert not pair.run(loop(f"{STEP}; whole += loss.item()", before="whole = 0"))[0].stderr
 
 
+def test_so_are_lists_and_meters_but_not_a_sum_over_the_whole_dataset(pair):
+    before = "class Meter: sum = 0\nmeter, early, late, seen, total = Meter(), [], [], [], 0"
+    body = f"early.append(loss.item()); {STEP}; late.append(loss.item()); seen.append(y); "
+    body += "meter.sum += len(x); total += loss.item()"
+    said = pair.run(loop(body, before, after="total / len(loader.dataset)"))[0].stderr
+    names = said.partition("values of ")[2].partition(", because")[0]
+    assert sorted(names.split(" and ")) == ["early", "meter", "seen"]
+
+
+def test_a_break_on_a_ranks_own_total_is_explained_and_the_advice_works(pair):
+    body = f"{STEP}; seen += len(x); loader.log(one=1)"
+    with pytest.raises(CellError, match=r"rank 0 is past its last pass.*loader.mean"):
+        pair.run(loop(body, "seen = 0", "if seen > 20: break"))
+    pair.run(loop(body, "seen = 0", "if loader.mean('one') > 0.5: break"))
+    assert pair.pull("loader.step") == [5, 5]
+
+
+def test_a_shape_error_with_the_batch_size_says_that_batches_are_shared(pair):
+    result = pair.run(loop("x[:, :3].reshape(8, 3)"), check=False)
+    assert any("only its share of each batch of 8 rows" in rank.stderr for rank in result.ranks)
+
+
+def test_a_typo_after_the_batches_can_be_corrected_and_each_rank_has_its_totals(pair):
+    start, _, epochs = loop(f"{STEP}; total += loss.item(); rows += len(x)", after="{}").partition(
+        "for epoch in loader.epochs(2):"
+    )
+    epochs = f"for epoch in loader.epochs(2):\n    total = rows = 0{epochs}"
+    report = epochs.replace("{}", "printed.append((total, rows))")
+    pair.run(f"{start}printed = []\n{report}expected = printed")
+    assert not pair.run(start + epochs.replace("{}", "epohc"), check=False).ok
+    pair.run(f"printed = []\n{report}")
+    totals = pair.pull("[[total for total, _ in each] for each in (printed, expected)]")
+    assert all(got == pytest.approx(expected) for got, expected in totals)
+    assert sum(pair.pull("printed[0][1]")) == 40
+
+
 def test_a_share_that_was_taken_in_an_earlier_cell_is_not_trained_on(pair):
     pair.run(loop().partition("for epoch")[0] + "items = next(iter(loader))")
     step = "F.cross_entropy(model(items['x']), items['y']).backward(); optimizer.step()"
@@ -273,13 +309,21 @@ def test_record_accepts_a_mean_of_the_ranks_losses(pair):
 @pytest.mark.parametrize("sync", ["exact", "local"])
 def test_the_history_has_each_steps_whole_loss_and_logs_on_every_rank(pair, sync):
     body = f"{STEP}; loader.log(first=x[:, 0].mean())\n        if rank: loader.log(own=rank)"
-    result = pair.run(loop(body, after="len(loader.dataset)", options=f"sync={sync!r}"))
+    pair.run(loop(body, options=f"sync={sync!r}"))
     first, second = pair.pull("loader.history")
     assert first == second and [(h["step"], h["epoch"]) for h in first[4:6]] == [(5, 0), (6, 1)]
     means = pair.pull("data.x[:, 0].view(5, 8).mean(1).tolist()", rank=0)
     assert [h["first"] for h in first] == pytest.approx(means * 2, abs=1e-6)
     assert all(h["own"] == 1 and 0.5 < h["loss"] < 2 for h in first)
-    assert result[0].stderr.count("loader.log(accuracy=...)") == 1
+
+
+@pytest.mark.parametrize("sync", ["exact", "local"])
+def test_an_epochs_mean_is_over_its_rows_though_the_last_batch_is_short(pair, sync):
+    body = f"{STEP}; loader.log(first=x[:, 0].mean() + epoch)"
+    pair.run(loop(body, "data = Rows(35)", options=f"sync={sync!r}"))
+    pair.run("assert abs(loader.mean('first') - 1 - data.x[:, 0].mean()) < 1e-6")
+    with pytest.raises(CellError, match="has no 'frist'"):
+        pair.run("loader.mean('frist')")
 
 
 def test_a_codebook_follows_the_first_rank_in_every_batch_and_is_not_averaged(pair):

@@ -4,8 +4,10 @@ import shutil
 import subprocess
 import sys
 import threading
+from collections import defaultdict
 from copy import deepcopy
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from unittest.mock import patch
 
@@ -15,6 +17,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import DataLoader, TensorDataset
+from tqdm import tqdm
 
 from nbdist import CellError, UsageError
 from nbdist.train import prepare
@@ -198,6 +201,56 @@ def test_a_batch_that_stops_between_its_steps_is_done_again_from_its_start(
         fit_both(*run, stop)
     resumed = fit_both(*make(tmp_path) if from_file else run)
     torch.testing.assert_close(resumed, fit_both(*make(None)), atol=0, rtol=0)
+
+
+class Meter:
+    sum = 0
+
+
+def accumulate(folder, stop=None, numbered=enumerate):
+    torch.manual_seed(0)
+    net, printed = nn.Linear(2, 1), ()
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    loader = prepare(net, optimizer, DataLoader(X[:15], 2), checkpoint=folder)[2]
+    for epoch in loader.epochs(2):
+        count, total, losses, meter, sums = 0, torch.zeros(()), [], Meter(), defaultdict(float)
+        for i, x in numbered(loader):
+            ((loss := net(x).square().mean()) / 3).backward()
+            count, meter.sum = count + 1, meter.sum + len(x)
+            total += loss.detach()
+            sums["loss"] += loss.item()
+            losses.append(loss.item())
+            if (epoch, loader.batch) == stop:
+                raise KeyboardInterrupt
+            if (i + 1) % 3 == 0 or i + 1 == len(loader):
+                optimizer.step()
+                optimizer.zero_grad()
+        if (epoch, "end") == stop:
+            raise KeyboardInterrupt
+        printed = count, total, losses, meter.sum, sums, loader.mean("loss")
+    return net.state_dict(), printed
+
+
+@pytest.mark.parametrize("stop", [(0, 7), (1, 4), (1, "end")])
+def test_enumerate_and_an_epochs_totals_go_on_where_they_were(tmp_path, stop):
+    with pytest.raises(KeyboardInterrupt):
+        accumulate(tmp_path, stop)
+    torch.testing.assert_close(accumulate(tmp_path), accumulate(None))
+
+
+@pytest.mark.parametrize(
+    "numbered",
+    [
+        lambda loader: enumerate(tqdm(loader)),
+        lambda loader: tqdm(enumerate(loader)),
+        lambda loader: enumerate(islice(loader, 99)),
+        lambda loader: enumerate(loader, loader.batch),
+    ],
+)
+def test_so_does_an_enumerate_with_a_wrapper_or_a_start(tmp_path, numbered):
+    with pytest.raises(KeyboardInterrupt):
+        accumulate(tmp_path, (1, 4))
+    torch.testing.assert_close(accumulate(tmp_path, numbered=numbered), accumulate(None))
 
 
 class Adapted(Net):

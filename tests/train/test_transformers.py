@@ -36,6 +36,7 @@ def alone(**options):
         {"kind": "kto", "accumulate": 2},
         {"kind": "reward"},
         {"stream": True, "accumulate": 3, "max_steps": 7},
+        {"stream": True, "max_steps": 5, "dataloader_num_workers": 2, "eval_strategy": "no"},
         {"stream": True, "batch": 2, "accumulate": 4, "max_steps": 6},
         {"accumulate": 2, "label_smoothing_factor": 0.1, "eval_on_start": True},
         {

@@ -120,7 +120,9 @@ class Each(t.TrainerCallback):
 
 class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
-        return ({"input_ids": ids} for ids in texts(29, 0))
+        rows, worker = texts(29, 0), torch.utils.data.get_worker_info()
+        own = [rows[:6], rows[6:]][worker.id] if worker else rows  # The first ends early.
+        return ({"input_ids": ids} for ids in own)
 
 
 def make(

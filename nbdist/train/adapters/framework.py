@@ -204,8 +204,8 @@ class FrameworkLoop:
     # The rest of `hooks.Observer`.
 
     @property
-    def claim(self) -> int:
-        return 4 if self.run.batch and self.together else 0
+    def claim(self) -> hooks.Claim:
+        return hooks.Claim.FRAMEWORK if self.run.batch and self.together else hooks.Claim.NONE
 
     def backward(self, roots: Sequence[Tensor], run: Callable[[], None]) -> None:
         if len(roots) != 1 or not isinstance(roots[0], Tensor) or roots[0].numel() != 1:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from enum import IntEnum
 from functools import cache, wraps
 from typing import Any, Protocol
 from weakref import ref
@@ -18,12 +19,22 @@ from nbdist.compat.torch_ddp import in_backward
 from nbdist.compat.torch_dynamo import uncompiled
 
 
+class Claim(IntEnum):
+    """How sure an observer is that its loop is the one that trains now."""
+
+    NONE = 0
+    BETWEEN_PASSES = 1
+    WHOLE_BATCH = 2
+    SHARED_BATCH = 3
+    FRAMEWORK = 4
+
+
 class Observer(Protocol):
     thread: int
 
     @property
-    def claim(self) -> int:
-        """How sure it is that it is the loop that trains now. With 0, it is told nothing."""
+    def claim(self) -> Claim:
+        """The observer with the highest is told. With NONE, it never is."""
 
     def backward(self, roots: Sequence[Tensor], run: Callable[[], None]) -> None: ...
     def before_step(self, optimizer: Optimizer, closure: object) -> None: ...

@@ -109,7 +109,7 @@ class FleetStrategy(pl.strategies.SingleDeviceStrategy):  # type: ignore[misc]
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         loss = super().backward(closure_loss, optimizer, *args, **kwargs)
         if self.lightning_module.automatic_optimization:
-            self._fitting.mend()
+            self._fitting.redo_broken_step()
         return loss
 
     def optimizer_step(

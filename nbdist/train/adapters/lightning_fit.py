@@ -51,15 +51,20 @@ class Fit(pl.Callback):  # type: ignore[misc]
         self._own = [self, _AgreedStop(self)]
         trainer.callbacks[:] = [self._own[0], *trainer.callbacks, self._own[1]]
 
+    @property
+    def begun(self) -> bool:
+        """Whether the first batch has been asked for, which makes `loop` and `metrics`."""
+        return self.metrics is not None
+
     def close(self) -> Plan | None:
         callbacks = self._trainer.callbacks
         callbacks[:] = [each for each in callbacks if each not in self._own]
         self._undo.close()
-        return self.loop.run.syncer.planner.plan if self.metrics else None
+        return self.loop.run.syncer.planner.plan if self.begun else None
 
     def next_batch(self, batches: Any) -> Any:
         trainer = self._trainer
-        if not self.metrics or self.loop.run.loader is not batches.original:
+        if not self.begun or self.loop.run.loader is not batches.original:
             self._begin(batches)
         loop, run = self.loop, self.loop.run
         if run.cell.elastic and not run.counter.accumulating:
@@ -75,9 +80,9 @@ class Fit(pl.Callback):  # type: ignore[misc]
             raise UsageError(_TUNER)
         self._training_step, self._takes_index = training_step, len(arguments) > 1
         output = self._forward(arguments[0], self._index)
-        return output if self._module.automatic_optimization else self.mend(output)
+        return output if self._module.automatic_optimization else self.redo_broken_step(output)
 
-    def mend(self, output: Any = None) -> Any:
+    def redo_broken_step(self, output: Any = None) -> Any:
         """If a lost rank has broken this step, do its batches again. Returns the last's output."""
         trainer, loop, automatic = self._trainer, self.loop, self._module.automatic_optimization
         while loop.broken:
@@ -100,7 +105,7 @@ class Fit(pl.Callback):  # type: ignore[misc]
         run = self.loop.run
         if run.batch and run.syncer.unsent:  # The step's last batch has had no backward.
             run.backward(Loss(None), lambda: None)
-            self.mend()
+            self.redo_broken_step()
         return self.loop.together
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *args: Any) -> None:
@@ -110,25 +115,25 @@ class Fit(pl.Callback):  # type: ignore[misc]
             self._end_batch(again=False)
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
-        if self.metrics:
+        if self.begun:
             self.loop.equalise()
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
         self._agree_on_results()
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
-        if self.metrics:
+        if self.begun:
             self.loop.equalise()
         self._agree_on_results()
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
-        if self.metrics:
+        if self.begun:
             self.loop.finish()
             checkpoints.spread_best_checkpoints(trainer, self.loop)
 
     def _begin(self, batches: Any) -> None:
         """At the first batch, and again if Lightning has loaded another DataLoader."""
-        trainer, first = self._trainer, self.metrics is None
+        trainer, first = self._trainer, not self.begun
         if trainer.train_dataloader is not batches:
             raise UsageError(_ONE_LOADER)
         if not first:
@@ -203,7 +208,7 @@ class Fit(pl.Callback):  # type: ignore[misc]
 
     def _agree_on_results(self) -> None:
         """Devices round differently, and every rank must decide by the same figures."""
-        if self.metrics:
+        if self.begun:
             mine = self.loop.run.cell.late, private.epoch_results(self._trainer)
             if everyones := self.loop.gather(mine, "ending an epoch or a validation"):
                 private.set_epoch_results(self._trainer, min(everyones, key=lambda e: e[0])[1])

@@ -46,7 +46,9 @@ class BatchLogs:
         """Let `loss.item()` and `loss.detach()` stand for the loss."""
         for call in self._calls.values():
             value = call["value"]
-            cut_off = isinstance(value, float) or (isinstance(value, Tensor) and not value.grad_fn)
+            cut_off = isinstance(value, float) or (
+                isinstance(value, Tensor) and value.numel() == 1 and not value.grad_fn
+            )
             if cut_off and value == loss:
                 call["value"] = loss
 

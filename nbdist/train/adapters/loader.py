@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from nbdist.errors import UsageError
-from nbdist.train.adapters.loop import DATASET, PlainLoop
+from nbdist.train.adapters.loop import PlainLoop
 from nbdist.train.adapters.losses import one_number
 from nbdist.train.planning.plan import Plan
 
@@ -28,10 +28,6 @@ class Loader:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        if name == "dataset":
-            self._loop.reads_dataset = True
-            if self._loop.has_shared:
-                self._loop.say(DATASET)
         return getattr(self._loop.run.loader, name)
 
     @property
@@ -68,6 +64,13 @@ class Loader:
         It may be the loss or one of its terms. The last that is recorded becomes `loader.loss`.
         """
         self._loop.steps.record(loss, weight)
+
+    def mean(self, name: str) -> float:
+        """The mean of "loss" or of a logged name, over the latest epoch's rows in `history`."""
+        history = self._loop.run.history
+        if history.entries and not any(name in entry for entry in reversed(history.entries)):
+            raise UsageError(f"loader.history has no {name!r}. Give it to loader.log in the loop.")
+        return history.mean(name)
 
     @property
     def history(self) -> list[dict[str, Any]]:

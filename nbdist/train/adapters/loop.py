@@ -1,25 +1,25 @@
 """Follows a plain loop's epochs and passes, which reach nbdist only as iterations of the loader."""
 
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
 from typing import Any
 from weakref import WeakMethod, WeakSet
 
 import torch
 
-from nbdist.compat.python_frames import left_by_break
+from nbdist.compat.python_frames import left_by_break, shift_enumerates
 from nbdist.errors import UsageError
 from nbdist.group.errors import GroupError
 from nbdist.train import fleet
 from nbdist.train.adapters import hooks
 from nbdist.train.adapters.steps import LoopSteps
-from nbdist.train.adapters.totals import differing, numbers_in_variables
 from nbdist.train.members import FellBehind
 from nbdist.train.peers import Peers
 from nbdist.train.run import Run
+from nbdist.train.totals import Totals
 from nbdist.train.view.live import show
 
 _USE_EPOCHS = "for epoch in loader.epochs(n):"
@@ -36,8 +36,8 @@ _ONE_RUN = (
     "top. Give it several models and optimizers in lists, and put each run in a cell of its own."
 )
 _PARTIAL = (
-    "Epoch {} goes on {}. Totals that the loop adds up cover only the rest of it, unless they are "
-    "in a dict given to keep=. loader.history has every step, and loader.loss the last loss."
+    "Epoch {} goes on {}. Totals that it began at zero are put back. Whatever else the loop "
+    'gathers covers only the rest of it, but  loader.mean("loss")  covers it all.'
 )
 _UNTRAINED = (
     "No backward ran in this pass, and each rank saw only its share of each batch. To see whole "
@@ -46,8 +46,13 @@ _UNTRAINED = (
 )
 _OWN_TOTALS = (
     "The ranks have different values of {}, because each sees only its own rows, and len(x) counts "
-    "only those. For the whole batch's figures, call  loader.log(accuracy=...)  in each batch with "
-    "a mean over its rows, and read loader.history, which has the losses too."
+    "only those. For the whole batch's figures, read the loss after backward, and call  "
+    "loader.log(accuracy=...)  in each batch with a mean over its rows. An epoch's are then  "
+    'loader.mean("loss")  and  loader.mean("accuracy").'
+)
+_FIXED_SIZE = (
+    "This rank gets only its share of each batch of {} rows, and shares change. Where the code has "
+    "that number for a batch's rows, write len(x)."
 )
 _CLOSED = (
     "This iterator's pass over the prepared loader has ended, as every pass does with its cell. "
@@ -61,11 +66,6 @@ _LEFT_OUT = (
 _SUPERSEDED = (
     "Another training pass over this loader began inside this one. To look at batches, loop under "
     "torch.no_grad(), or over loader.original."
-)
-DATASET = (
-    "Each rank sees only its share of each batch, so a total over its rows divided by "
-    "len(loader.dataset) is too small. Call  loader.log(accuracy=...)  in each batch with a mean "
-    "over its rows, and read loader.history."
 )
 
 _elastic_cells = WeakSet[fleet.CellContext]()
@@ -82,7 +82,8 @@ def claim_cell(cell: fleet.CellContext) -> None:
 class PlainLoop:
     def __init__(self, run: Run) -> None:
         self.run, self.steps = run, LoopSteps(run)
-        self.used = self.has_shared = self.reads_dataset = self._has_trained = False
+        self.used = self._has_trained = False
+        self._totals: Totals
         self._epoch: int | None = None
         """The epoch whose body `epochs` has open."""
         self._passes = self._next_epoch = 0
@@ -208,30 +209,31 @@ class PlainLoop:
             self._enter(resume=rerun or not run.started)
             self._check_plain_epoch()
             self._plain_epoch = self._next_epoch
-        run.begin_pass(
-            self._next_epoch if self._epoch is None else self._epoch, self._passes, batch
-        )
+        epoch = self._next_epoch if self._epoch is None else self._epoch
+        run.totals = {}
+        run.begin_pass(epoch, self._passes, batch)
         run.leaves_out = not (plain or run.streams)
         self._open, self.steps.shared_in = token, run.cell
-        if len(run.cell.ranks) > 1:
-            if not self._has_trained:  # A total starts at zero.
-                zeros = {name for name, value in numbers_in_variables().items() if value == 0}
-                run.totals = partial(numbers_in_variables, zeros)
-            self.has_shared = True
-            if self.reads_dataset:
-                self.say(DATASET)
+        self._totals = Totals(f"{epoch}.{self._passes}")
+        self._totals.restore(run.mark.totals, run.state.device)
+        run.totals = self._totals.read()
 
     def _rest_of_pass(self, token: object) -> Iterator[Any]:
         run, steps, cell, count = self.run, self.steps, self.run.cell, 0
+        index = run.position.batch + 1 if run.batch else 0
         try:
             while True:
                 if run.batch:
                     steps.end_batch()
+                    run.totals = self._totals.read()
                     run.end_batch()
                 if (loaded := run.next_batch()) is None:
                     break
                 steps.begin_batch(loaded[0])
-                count += 1
+                if (at := run.position).batch != index:  # It resumes, skips ahead or goes back.
+                    own_starts = {at.batch, at.steps} - {0, 1} if not count else ()
+                    shift_enumerates(at.batch - index, own_starts)
+                count, index = count + 1, at.batch + 1
                 yield loaded[0]
                 if self._open is not token:
                     here = run.cell is cell and self._in_cell and fleet.current() is cell
@@ -258,9 +260,6 @@ class PlainLoop:
     def _count_pass(self) -> None:
         self._compare_totals()
         self.steps.only_looked = not self.run.trained
-        cell, local = self.run.cell, self.run.syncer.planner.mode == "local"
-        if local and cell.source and not cell.elastic and _end_together not in cell.at_end:
-            cell.at_end.insert(0, _end_together)
         if self.run.was_left_out and _LEFT_OUT not in self._said:
             self._said.add(_LEFT_OUT)
             print(_LEFT_OUT, file=sys.stderr)
@@ -272,16 +271,20 @@ class PlainLoop:
             self._passes += 1
 
     def _compare_totals(self) -> None:
-        run = self.run
-        everyones, run.totals, run.everyones_totals = run.everyones_totals, dict, ()
-        self._has_trained |= run.trained
-        explained = run.members.absence or DATASET in self._said
-        if run.trained and everyones and not explained and (names := differing(everyones)):
-            self.say(_OWN_TOTALS.format(" and ".join(names)))
+        """After a cell's first training pass. Later, a batch's own variable may be zero too."""
+        run, cell = self.run, self.run.cell
+        own, run.own_totals = run.own_totals if run.trained and not self._has_trained else [], []
+        self._has_trained, run.totals = self._has_trained or run.trained, {}
+        if own:
+            self.say(_OWN_TOTALS.format(" and ".join(own)))
+        may_part = own or run.syncer.planner.mode == "local"
+        if may_part and cell.source and not cell.elastic and _end_together not in cell.at_end:
+            cell.at_end.insert(0, _end_together)
 
     def _left(self, token: object | None) -> None:
         if self._open is token is not None:
             self.steps.end_batch()
+            self.run.totals = self._totals.read()
             try:
                 self.run.leave_pass()
             except Exception as error:
@@ -354,10 +357,18 @@ class PlainLoop:
 
     def _entered(self) -> None:
         run = self.run
-        self._in_cell, self._failed_cell, self._said = True, None, self._said & {DATASET}
+        self._in_cell, self._failed_cell, self._said = True, None, set()
+        self._has_trained = False
         self._next_epoch, self._passes = run.members.first_epoch, 0
         show(run)
         run.cell.at_end.append(_weakly(self._cell_ended))
+
+    def _explain_size(self, error: BaseException) -> None:
+        run, rows = self.run, self.run.loader.batch_size
+        in_pass = self.steps.shared_in is run.cell and run.mark.order and len(run.cell.ranks) > 1
+        of_torch = type(error) in (RuntimeError, ValueError)
+        if in_pass and of_torch and str(rows) in re.findall(r"\d+", str(error)):
+            print(_FIXED_SIZE.format(rows), file=sys.stderr)
 
     def _cell_ended(self, error: BaseException | None) -> None:
         run = self.run
@@ -376,6 +387,7 @@ class PlainLoop:
                     run.stop()
                 if isinstance(error, KeyboardInterrupt) and run.members.trained_in_cell:
                     run.report_stop()
+                self._explain_size(error)
         finally:
             self._in_cell, self._epoch, self._plain_epoch = False, None, None
             if run.saver:
@@ -384,7 +396,7 @@ class PlainLoop:
 
 
 def _end_together(error: BaseException | None) -> None:
-    """With losses of their own, ranks may stop at different epochs. This tells those that go on."""
+    """Ranks may stop at different epochs, on figures of their own. This tells those that go on."""
     if error is None:
         with suppress(GroupError):  # Another rank has failed after its loop, and says why.
             Peers(fleet.current()).gather(None, "past its last pass")

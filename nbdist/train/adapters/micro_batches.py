@@ -1,4 +1,4 @@
-"""Turns a loader of micro-batches into one of whole steps, whose parts the ranks can share.
+"""Turns a loader of micro-batches into one of whole steps, whose slices the ranks can share.
 
 A step is a grid, with a line of rows for each micro-batch. It is cut along its longer side, so
 that a batch size of 1 with accumulation is shared as finely as one large batch.
@@ -6,12 +6,14 @@ that a batch size of 1 with accumulation is shared as finely as one large batch.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-Part = list[tuple[int, Any]]
+from nbdist.train.data.stream import BatchedStream
+
+Slice = list[tuple[int, Any]]
 """What the run shares as one row: rows, or their keys, each with the number of its micro-batch."""
 
 
@@ -25,10 +27,10 @@ class Piece(NamedTuple):
 class Grid(NamedTuple):
     accumulation: int
     whole: bool
-    """Whether a part is a micro-batch. Otherwise it is one row of each micro-batch."""
+    """Whether a slice is a micro-batch. Otherwise it is one row of each micro-batch."""
 
-    def cut(self, micro_batches: Iterable[Sequence[Any]]) -> Iterator[list[Part]]:
-        """The parts of each step."""
+    def cut(self, micro_batches: Iterable[Sequence[Any]]) -> Iterator[list[Slice]]:
+        """The slices of each step."""
         batches = iter(micro_batches)
         while step := list(islice(batches, self.accumulation)):
             lines = [[(number, row) for row in rows] for number, rows in enumerate(step)]
@@ -43,28 +45,13 @@ class _StepSampler:
     def __len__(self) -> int:
         return -(-len(self._batches) // self._grid.accumulation)
 
-    def __iter__(self) -> Iterator[list[Part]]:
+    def __iter__(self) -> Iterator[list[Slice]]:
         self._begin()
         return self._grid.cut(self._batches)
 
 
-class _StreamedParts(IterableDataset[Part]):
-    def __init__(self, loader: DataLoader[Any], grid: Grid) -> None:
-        self._grid = grid
-        self._batches = DataLoader(
-            loader.dataset,
-            loader.batch_size,
-            collate_fn=list,
-            drop_last=loader.drop_last,
-            **_workers_of(loader),
-        )
-
-    def __iter__(self) -> Iterator[Part]:
-        return chain.from_iterable(self._grid.cut(self._batches))
-
-
-class _Parts(Dataset[Any]):
-    """Batches are asked for by parts. A single key gives its row, by which ranks compare data."""
+class _Slices(Dataset[Any]):
+    """Batches are asked for by slices. A single key gives its row, by which ranks compare data."""
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
@@ -75,16 +62,16 @@ class _Parts(Dataset[Any]):
     def __getitem__(self, key: Any) -> Any:
         return self.dataset[key]
 
-    def __getitems__(self, parts: Sequence[Part]) -> list[Part]:
-        numbers, keys = zip(*(each for part in parts for each in part), strict=True)
+    def __getitems__(self, slices: Sequence[Slice]) -> list[Slice]:
+        numbers, keys = zip(*(each for slice_ in slices for each in slice_), strict=True)
         several = getattr(self.dataset, "__getitems__", None)
         rows = several(list(keys)) if several else [self.dataset[key] for key in keys]
         return [list(zip(numbers, rows, strict=True))]
 
 
-def _collate(collate: Callable[[list[Any]], Any], parts: Sequence[Part]) -> dict[int, Piece]:
+def _collate(collate: Callable[[list[Any]], Any], slices: Sequence[Slice]) -> dict[int, Piece]:
     grouped: dict[int, list[Any]] = {}
-    for number, row in (each for part in parts for each in part):
+    for number, row in (each for slice_ in slices for each in slice_):
         grouped.setdefault(number, []).append(row)
     return {number: Piece(collate(rows), len(rows)) for number, rows in grouped.items()}
 
@@ -101,10 +88,17 @@ def load_steps(loader: DataLoader[Any], grid: Grid, begin: Callable[[], object])
     """
     collate = partial(_collate, loader.collate_fn)
     if isinstance(loader.dataset, IterableDataset):
-        parts = grid.accumulation if grid.whole else loader.batch_size
-        return DataLoader(_StreamedParts(loader, grid), parts, collate_fn=collate)
+        slices = grid.accumulation if grid.whole else loader.batch_size
+        batches = DataLoader(
+            loader.dataset,
+            loader.batch_size,
+            collate_fn=list,
+            drop_last=loader.drop_last,
+            **_workers_of(loader),
+        )
+        return DataLoader(BatchedStream(partial(grid.cut, batches)), slices, collate_fn=collate)
     return DataLoader(
-        _Parts(loader.dataset),
+        _Slices(loader.dataset),
         batch_sampler=_StepSampler(loader.batch_sampler, grid, begin),
         collate_fn=collate,
         pin_memory=loader.pin_memory,

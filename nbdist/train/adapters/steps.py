@@ -12,7 +12,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from nbdist.compat.torch_ddp import in_backward
 from nbdist.errors import UsageError
 from nbdist.train import fleet
-from nbdist.train.adapters import hooks
+from nbdist.train.adapters.hooks import Claim, observers
 from nbdist.train.adapters.losses import Record, one_number, read_loss
 from nbdist.train.run import Run
 from nbdist.train.state import parameters_of
@@ -83,14 +83,15 @@ class LoopSteps:
         """Tensors that were stepped though they were not given, with the batch of that step."""
 
     @property
-    def claim(self) -> int:
+    def claim(self) -> Claim:
         run = self._run
         if run.batch or self.unshared:
-            return 3 if run.batch else 2
+            return Claim.SHARED_BATCH if run.batch else Claim.WHOLE_BATCH
         if (began := self.shared_in) is None:
-            return 0
+            return Claim.NONE
         cell = fleet.current()
-        return int(began is cell or (self.only_looked and cell.ranks == began.ranks))
+        holds_shares = began is cell or (self.only_looked and cell.ranks == began.ranks)
+        return Claim.BETWEEN_PASSES if holds_shares else Claim.NONE
 
     def note_iterator(self) -> None:
         self._asked = next(_clock)
@@ -170,7 +171,7 @@ class LoopSteps:
 
     def _check_one_loader(self) -> None:
         """Another loader's batch may be open from before this loop, but not taken along with it."""
-        for other in hooks.observers():
+        for other in observers():
             if not isinstance(other, LoopSteps) or other is self:
                 continue
             if other._run.batch and other._opened > self._asked:

@@ -58,7 +58,7 @@ class Training(TrainerCallback):
         whole = accumulation >= args.train_batch_size and not options.max_rows
         whole |= hasattr(args, "desirable_weight")  # KTO's loss uses a mean over the micro-batch.
         _, per_epoch, *_, self._batches, _ = trainer.set_initial_training_values(args, loader)
-        set_epoch = getattr(loader, "set_epoch", int)
+        set_epoch = getattr(loader, "set_epoch", lambda epoch: None)
         self._step = TrainerStep(trainer, self._training_step, whole)
         self._epoch, index = divmod(state.global_step, per_epoch)
         self._index = 0 if args.ignore_data_skip else index

@@ -40,6 +40,11 @@ def prepare_trainer(trainer: Any, options: Options, keep: Any) -> Any:
     if options.checkpoint or keep:
         raise UsageError(_OWN_CHECKPOINTS)
     if pipeline_of(trainer.model):
+        if options.sync != "exact" or options.max_rows:
+            raise UsageError(
+                "Every rank of a split model takes the whole batch, and no gradients are shared. "
+                "Leave out sync= and max_rows=."
+            )
         return fit_trainer(trainer)
     for name, reason in _UNSUPPORTED.items():
         if getattr(trainer.args, name, None):

@@ -28,6 +28,8 @@ class Feed(Protocol):
 
     def has(self, order: Order, number: int) -> bool: ...
 
+    def rows(self, order: Order, number: int) -> int: ...
+
     def take(
         self, order: Order, number: int, index: int, shares: Shares, ahead: int
     ) -> tuple[Any, Share]:
@@ -64,6 +66,9 @@ class IndexedFeed:
 
     def has(self, order: Order, number: int) -> bool:
         return order.first <= number < order.end
+
+    def rows(self, order: Order, number: int) -> int:
+        return len(order.batch(number))
 
     def take(
         self, order: Order, number: int, index: int, shares: Shares, ahead: int

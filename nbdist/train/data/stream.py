@@ -1,10 +1,11 @@
 """Serves an IterableDataset. Every rank reads the whole stream, and collates only its own rows."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from nbdist.errors import UsageError
 from nbdist.train.data.generators import Generators, States, derive_seed, packed
@@ -15,6 +16,16 @@ from nbdist.train.peers import Peers
 
 _CHECK_EVERY = 256
 """Batches between two comparisons of the ranks' rows. Before the first, powers of two are used."""
+
+
+class BatchedStream(IterableDataset[Any]):
+    """A stream that says itself where its batches end."""
+
+    def __init__(self, batches: Callable[[], Iterator[list[Any]]]) -> None:
+        self.batches = batches
+
+    def __iter__(self) -> Iterator[Any]:
+        return chain.from_iterable(self.batches())
 
 
 class StreamFeed:
@@ -75,6 +86,9 @@ class StreamFeed:
                 self._random = self._generators.capture()
         return number in self._read
 
+    def rows(self, order: Order, number: int) -> int:
+        return len(self._read[number])
+
     def take(
         self, order: Order, number: int, index: int, shares: Shares, ahead: int
     ) -> tuple[Any, Share]:
@@ -98,7 +112,9 @@ class StreamFeed:
 
     def _read_up_to(self, number: int) -> None:
         if self._stream is None:
-            self._stream = iter(self._uncollated)
+            data = self._loader.dataset
+            batched = isinstance(data, BatchedStream) and data.batches()
+            self._stream = batched or iter(self._uncollated)
         for rows in self._stream:
             self._next += 1
             if self._next > number:
