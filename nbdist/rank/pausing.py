@@ -14,10 +14,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any
 
-import torch
 from torch import is_grad_enabled
+
+from nbdist.compat.torch_dynamo import uncompiled
 
 PATIENCE = 30.0
 """Seconds to wait for a moment at which the cell can pause."""
@@ -63,11 +63,13 @@ class Pause:
 
     # On the main thread.
 
+    @uncompiled  # within a compiled model, torch.compile would try to compile this too
     def _offer(self, frame: FrameType | None) -> None:
         """Pause now, or else follow the cell's calls, since its next operation may be no better."""
         if not self._try(frame) and sys.getprofile() is None:
-            sys.setprofile(_uncompiled(self._follow))
+            sys.setprofile(self._follow)
 
+    @uncompiled
     def _follow(self, frame: FrameType, event: str, _: object) -> None:
         if self._try(frame.f_back if event == "return" else frame):
             sys.setprofile(None)
@@ -110,7 +112,7 @@ class _MainThread:
 
     def ask(self, pause: Pause) -> float:
         """Returns the seconds for which the main thread has run no Python."""
-        self._offer, now = _uncompiled(pause._offer), time.monotonic()
+        self._offer, now = pause._offer, time.monotonic()
         if (asked := self._asked) is not None:
             return now - asked
         self._asked, python = now, ctypes.pythonapi
@@ -131,9 +133,3 @@ def _within_update(frame: FrameType | None) -> bool:
     while frame and not any(part in frame.f_code.co_filename for part in _NOT_WITHIN):
         frame = frame.f_back
     return frame is not None
-
-
-def _uncompiled(function: Callable[..., None]) -> Any:
-    """Within a compiled model, torch.compile would otherwise try to compile this too."""
-    disable: Any = torch.compiler.disable
-    return disable(function) if "torch._dynamo" in sys.modules else function
