@@ -1,4 +1,4 @@
-"""The private parts of autograd, clipping and loss scaling that a split model needs.
+"""The private parts of modules, autograd, clipping and loss scaling that a split model needs.
 
 Run on torch 2.4 to 2.14.
 """
@@ -11,18 +11,33 @@ import torch
 from torch.amp import GradScaler
 
 from nbdist.compat.check import require
-from nbdist.compat.import_hooks import Wrappers
+from nbdist.compat.import_hooks import Wrappers, wrap_now_or_on_import
 
 require("torch._C", "_is_fwd_grad_enabled")
 require("torch.autograd", "_is_checkpoint_valid")
 require("torch.amp:GradScaler", "_unscale_grads_")
 require("torch.nn:Module", "_apply _load_from_state_dict")
+require("torch.nn.init", "_no_grad_trunc_normal_")
 require("torch.nn.utils:clip_grad_norm_", "__wrapped__")
 
 MODULE_APPLY = "_apply"
 """The method through which `to`, `half` and the like convert a module's tensors."""
 MODULE_LOAD = "_load_from_state_dict"
 """The method that `load_state_dict` calls on a module, before it goes on to the children."""
+IS_PARAMETER = "_is_param"
+"""The attribute with which a subclass of Tensor counts as an nn.Parameter."""
+
+
+def own_tensors(module: torch.nn.Module) -> list[torch.Tensor]:
+    """A module's own parameters and buffers. The public methods would call `named_modules`."""
+    found = *module._parameters.values(), *module._buffers.values()
+    return [each for each in found if each is not None]
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether a hook sees the module's inputs or outputs, or their gradients."""
+    forward = module._forward_pre_hooks or module._forward_hooks
+    return bool(forward or module._backward_pre_hooks or module._backward_hooks)
 
 
 def inside_function() -> bool:
@@ -45,6 +60,12 @@ def wrap_clipping(wrappers: Wrappers) -> None:
             plain = function.__wrapped__
             (cell,) = (cell for cell in function.__closure__ if cell.cell_contents is plain)
             cell.cell_contents = partial(wrapper, plain)
+
+
+def wrap_initializers_that_skip_meta(wrapper: Callable[..., Any]) -> None:
+    """Wrap those that return a meta tensor at once, unseen by its `__torch_function__`."""
+    names = "_no_grad_trunc_normal_", "orthogonal_", "sparse_"
+    wrap_now_or_on_import("torch.nn.init", dict.fromkeys(names, wrapper))
 
 
 def wrap_unscale(wrapper: Callable[..., Any]) -> None:

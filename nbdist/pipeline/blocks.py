@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nbdist.compat import torch_autograd
 from nbdist.errors import UsageError
 from nbdist.pipeline import offers
+from nbdist.pipeline.foreign import make_foreign
 from nbdist.pipeline.placement import Placement, place
 from nbdist.pipeline.ranks import Ranks
 
@@ -113,13 +115,23 @@ def keep_own_part(model: nn.Module, placement: Placement, ranks: Ranks) -> None:
             setattr(module, name, moved[id(tensor)])
             if not mine and (module in blocks or blocks.isdisjoint(module.modules())):
                 module.register_forward_pre_hook(_refuse_without_weights)
+        mark_foreign(module)
+
+
+def mark_foreign(module: nn.Module) -> None:
+    """Make the module's own meta tensors into stand-ins for another rank's."""
+    for tensor in torch_autograd.own_tensors(module):
+        if type(tensor) in (Tensor, nn.Parameter) and tensor.is_meta:
+            make_foreign(tensor)
 
 
 def _moved(tensor: Tensor, device: torch.device) -> Tensor:
     if not isinstance(tensor, nn.Parameter):
         return tensor.to(device)
     if device.type == "meta":
-        return nn.Parameter(tensor.detach().to(device), tensor.requires_grad)
+        empty = nn.Parameter(tensor.detach().to(device), tensor.requires_grad)
+        vars(empty).update(vars(tensor))  # such as Transformers' mark on a weight that it has read
+        return empty
     tensor.data, tensor.grad = tensor.data.to(device), None
     return tensor
 

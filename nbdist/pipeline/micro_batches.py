@@ -17,17 +17,20 @@ def check_count(asked: object) -> None:
         raise UsageError(f"micro_batches must be a whole number from 1 up, and not {asked!r}.")
 
 
-def by_rows(asked: int | None, inputs: Sequence[Tensor]) -> tuple[int, list[bool]]:
+def by_rows(asked: int | None, hooked: bool, inputs: Sequence[Tensor]) -> tuple[int, list[bool]]:
     """Cut a user's own blocks' inputs only if asked, since their rows may not be independent."""
     rows = len(inputs[0]) if inputs and inputs[0].ndim else 1
     return max(1, min(asked or 1, rows)), [each.shape[:1] == (rows,) for each in inputs]
 
 
 def by_sequences(
-    asked: int | None, stages: int, inputs: Sequence[Tensor]
+    asked: int | None, stages: int, hooked: bool, inputs: Sequence[Tensor]
 ) -> tuple[int, list[bool]]:
-    """Cut the inputs of Transformers' blocks, unless one of them has an unknown layout."""
-    if not inputs or inputs[0].ndim != 3:
+    """Cut the inputs of Transformers' blocks, unless one of them has an unknown layout.
+
+    A hook expects the whole batch, so with one they are cut only if asked.
+    """
+    if (hooked and not asked) or not inputs or inputs[0].ndim != 3:
         return 1, []
     rows, tokens, _ = inputs[0].shape
     has_rows = [

@@ -4,7 +4,7 @@ The model and its blocks get subclasses of their own classes, under the same nam
 `fully_shard` does. So `isinstance`, parameter names and libraries that edit the model still work.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial, wraps
 from typing import Any, TypeVar
 
@@ -13,9 +13,10 @@ from torch import Tensor, nn
 
 from nbdist.compat.torch_autograd import MODULE_APPLY, MODULE_LOAD
 from nbdist.errors import UsageError
-from nbdist.pipeline import gradients, pretrained, refusals
-from nbdist.pipeline.blocks import find_blocks, holders, keep_own_part, plan
+from nbdist.pipeline import gradients, pretrained, refusals, saving
+from nbdist.pipeline.blocks import find_blocks, holders, keep_own_part, mark_foreign, plan
 from nbdist.pipeline.deferred import resolve
+from nbdist.pipeline.foreign import draw_on, make_foreign
 from nbdist.pipeline.micro_batches import by_rows, by_sequences, check_count
 from nbdist.pipeline.pipeline import PIPELINE, Pipeline, pipeline_of
 from nbdist.pipeline.placement import Placement
@@ -53,7 +54,8 @@ def install(model: M, ranks: Ranks, placement: Placement, asked: int | None) -> 
     stages = len(placement.stages)
     cut = partial(by_sequences, asked, stages) if inner else partial(by_rows, asked)
     own = placement.blocks_of(ranks.me)
-    pipeline = Pipeline(ranks, placement, Blocks(modules, [*map(type, modules)], own), cut)
+    blocks = Blocks(modules, [*map(type, modules)], own)
+    pipeline = Pipeline(ranks, placement, blocks, cut, partial(gradients.stand_in, model, ranks))
     _resolve_inputs_outside(model, set(modules))
     for index, block in enumerate(modules):
         _extend(block, {"__call__": _block_call(pipeline, index)})
@@ -64,7 +66,9 @@ def install(model: M, ranks: Ranks, placement: Placement, asked: int | None) -> 
         else:
             _extend(each, _members(pipeline, type(each)))
     gradients.watch(model, ranks)
+    draw_on(ranks.device)
     refusals.install()
+    saving.watch_optimizers()
     pipeline.share_random_state()
     if (cell := running_cell()) and ranks.me == ranks.all[0]:
         cell.new_display()(repr(placement), placement._repr_html_())
@@ -135,18 +139,23 @@ def _members(pipeline: Pipeline, kind: Any) -> dict[str, Any]:
 
         result = getattr(kind, MODULE_APPLY)(model, own_only, *args, **kwargs)
         pipeline.ranks.device = function(torch.empty(0, device=device)).device
+        draw_on(pipeline.ranks.device)
         return result
 
+    def named_modules(model: nn.Module, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        """Each walk over the parameters comes here, and so finds an adapter's new ones marked."""
+        for name, module in kind.named_modules(model, *args, **kwargs):
+            mark_foreign(module)
+            yield name, module
+
     def state_dict(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        held = holders(model, pipeline.placement)
         state = kind.state_dict(model, *args, **kwargs)
         # A layer that was added after the split has values on every rank, but only one trains it.
-        for name, rank in holders(model, pipeline.placement).items():
+        for name, rank in held.items():
             value = state.get(name := kwargs.get("prefix", "") + name)
             if rank != pipeline.ranks.me and isinstance(value, Tensor) and not value.is_meta:
-                state[name] = value.detach().to("meta")
-        for name, value in state.items():
-            if type(value) is Tensor and value.is_meta:
-                state[name] = value.as_subclass(_Foreign)
+                state[name] = make_foreign(value.detach().to("meta"))
         return state
 
     def load_own(model: nn.Module, state: dict[str, Any], prefix: str, *args: Any) -> None:
@@ -160,6 +169,7 @@ def _members(pipeline: Pipeline, kind: Any) -> dict[str, Any]:
         PIPELINE: pipeline,
         "placement": pipeline.placement,
         "forward": forward,
+        "named_modules": named_modules,
         "state_dict": state_dict,
         "__reduce_ex__": _refuse_copy,
         MODULE_APPLY: convert,
@@ -172,12 +182,3 @@ def _refuse_copy(*_: Any) -> Any:
         "No rank has all of a split model's weights, so it cannot be copied, pickled or pulled. "
         "Save it with  model.save_pretrained(folder)  or  nbdist.pipeline.save(model, path)"
     )
-
-
-class _Foreign(Tensor):
-    """Another rank's entry in a state dict. It can be kept and loaded back, but not written."""
-
-    __reduce_ex__ = _refuse_copy
-
-    def __deepcopy__(self, memo: Any) -> "_Foreign":
-        return self

@@ -23,7 +23,7 @@ from nbdist.pipeline.deferred import Withheld, resolve
 from nbdist.pipeline.placement import Placement
 from nbdist.pipeline.ranks import Ranks
 from nbdist.pipeline.ring import Ring
-from nbdist.pipeline.schedule import Cutter, Schedule
+from nbdist.pipeline.schedule import Schedule
 from nbdist.pipeline.stage import Blocks, Stage
 from nbdist.pipeline.tensors import (
     Grads,
@@ -49,6 +49,7 @@ class _Start(NamedTuple):
     summary: inputs.Summary
     streams: bool
     grad: bool
+    hooked: bool
 
 
 class _Unsent(NamedTuple):
@@ -76,7 +77,15 @@ def pipeline_of(model: nn.Module) -> "Pipeline | None":
 
 
 class Pipeline:
-    def __init__(self, ranks: Ranks, placement: Placement, blocks: Blocks, cut: Cutter) -> None:
+    def __init__(
+        self,
+        ranks: Ranks,
+        placement: Placement,
+        blocks: Blocks,
+        cut: Callable[[bool, Sequence[Tensor]], tuple[int, Sequence[bool]]],
+        after_backward: Callable[[], None],
+    ) -> None:
+        self._after_backward = after_backward
         self.ranks, self.placement, self._blocks, self._cut = ranks, placement, blocks, cut
         self.leads = ranks.me == placement.leader
         self._numbers = count()
@@ -120,9 +129,10 @@ class Pipeline:
         args, kwargs = map_tensors(resolve, (tuple(args), dict(sorted(kwargs.items()))))
         streamer = kwargs.pop("streamer", None) if action == "generate" else None
         own_number, grad = next(self._numbers), torch.is_grad_enabled()
-        streams = streamer is not None
+        streams, hooked = streamer is not None, self._blocks.hooked()
         starts = ranks.together(
-            action, lambda: _Start(own_number, inputs.summarize(args, kwargs), streams, grad)
+            action,
+            lambda: _Start(own_number, inputs.summarize(args, kwargs), streams, grad, hooked),
         )
         inputs.check_same({rank: each.summary for rank, each in starts.items()})
         number = starts[stages[0]].number
@@ -146,7 +156,8 @@ class Pipeline:
                     return starts_of_graph[-1].to(ranks.device, copy=True)
                 return tensor.to(ranks.device)
 
-            schedule = Schedule(self._blocks, stage, caches, ring, back, self._cut, ranks.device)
+            cut = partial(self._cut, any(each.hooked for each in starts.values()))
+            schedule = Schedule(self._blocks, stage, caches, ring, back, cut, ranks.device)
             with ring.leading():
                 args, kwargs = map_tensors(enter, (args, kwargs))
                 if any(each.streams for each in starts.values()):
@@ -167,6 +178,7 @@ class Pipeline:
                     back.end(result)
             else:
                 result = back.follow(stage.backward, lambda _: None)
+            self._after_backward()
             pairs = zip(result, sources, strict=True)
             return [None if grad is None else grad.to(source.device) for grad, source in pairs]
 

@@ -17,6 +17,7 @@ _RANDOM_STARTS = True, False, "gaussian", "orthogonal"
 def install() -> None:
     wrap_now_or_on_import("torch.nn.parallel", {"DistributedDataParallel.__init__": _start_ddp})
     wrap_now_or_on_import("peft.peft_model", {"PeftModel.__init__": _start_peft})
+    wrap_now_or_on_import("peft.tuners.tuners_utils", {"BaseTuner.merge_and_unload": _merge})
 
 
 def check_not_split(model: Any, sharer: str) -> None:
@@ -52,3 +53,16 @@ def _start_peft(
     plain(peft, model, peft_config, *args, **kwargs)
     if pipeline:
         holders(model, pipeline.placement)  # refuses adapters that share weights between blocks
+
+
+def _merge(
+    plain: Callable[..., Any],
+    tuner: Any,
+    progressbar: bool = False,
+    safe_merge: bool = False,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if safe_merge and pipeline_of(tuner):
+        raise UsageError("safe_merge=True reads weights that other ranks hold. Leave it out.")
+    return plain(tuner, progressbar, safe_merge, *args, **kwargs)

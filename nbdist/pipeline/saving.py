@@ -16,9 +16,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from nbdist.compat.import_hooks import wrap_now_or_on_import
 from nbdist.errors import UsageError
+from nbdist.pipeline.foreign import Foreign
+from nbdist.pipeline.gradients import parameters_of, split_among
 from nbdist.pipeline.pipeline import pipeline_of
 from nbdist.pipeline.ranks import Ranks
 from nbdist.pipeline.tensors import map_tensors
@@ -28,14 +31,62 @@ StrPath = str | os.PathLike[str]
 
 _MAX_SHARD = "4GB"
 _ALIGNMENT = 64
+_OTHER_RANKS = "other_ranks"
 
 
-def save(model: nn.Module, path: StrPath) -> None:
-    """`torch.save(model.state_dict(), path)` for a split model. Every rank must call it."""
-    if not (isinstance(model, nn.Module) and (pipeline := pipeline_of(model))):
-        raise UsageError("save takes a model from load or split. For any other, use torch.save")
-    state = model.state_dict(keep_vars=True)
-    write_whole(pipeline.ranks, state, Path(path).parent, lambda whole: torch.save(whole, path))
+def save(model: nn.Module | Optimizer, path: StrPath) -> None:
+    """`torch.save(model.state_dict(), path)` for a split model or its optimizer, on every rank."""
+    if isinstance(model, Optimizer) and (models := split_among(parameters_of(model))):
+        save_optimizer(models[0][0], model, Path(path))
+    elif isinstance(model, nn.Module) and (pipeline := pipeline_of(model)):
+        state = model.state_dict(keep_vars=True)
+        write_whole(pipeline.ranks, state, Path(path).parent, lambda whole: torch.save(whole, path))
+    else:
+        raise UsageError("save takes a split model or its optimizer. For any other, use torch.save")
+
+
+def save_optimizer(ranks: Ranks, optimizer: Optimizer, path: Path) -> None:
+    saved, parameters = optimizer.state_dict(), parameters_of(optimizer)
+    saved.pop(_OTHER_RANKS, None)
+    own = {
+        (index, key): value
+        for index, entries in saved["state"].items()
+        for key, value in entries.items()
+        if not parameters[index].is_meta
+    }
+    every = ranks.agree("saving the optimizer", list(own)).values()
+    state = {name: torch.empty(0, device="meta") for names in every for name in names} | own
+
+    def write(whole: dict[tuple[int, str], Any]) -> None:
+        nested: dict[int, dict[str, Any]] = {}
+        for (index, key), value in sorted(whole.items()):
+            nested.setdefault(index, {})[key] = value
+        torch.save(saved | {"state": nested}, path)
+
+    write_whole(ranks, state, path.parent, write)
+
+
+@cache
+def watch_optimizers() -> None:
+    wrap_now_or_on_import("torch.optim", {"Optimizer.state_dict": _mark_if_partial})
+
+
+def _mark_if_partial(plain: Callable[[Optimizer], StateDict], optimizer: Optimizer) -> StateDict:
+    lacks_some = any(isinstance(each, Foreign) for each in parameters_of(optimizer))
+    return plain(optimizer) | {_OTHER_RANKS: _Unwritable()} if lacks_some else plain(optimizer)
+
+
+class _Unwritable:
+    """An entry in an optimizer's state dict, which can be kept and loaded back but not written."""
+
+    def __reduce_ex__(self, _: Any) -> Any:
+        raise UsageError(
+            "This rank has only its own part of the optimizer's state. Save all of it with  "
+            "nbdist.pipeline.save(optimizer, path)"
+        )
+
+    def __deepcopy__(self, memo: Any) -> "_Unwritable":
+        return self
 
 
 def save_model(

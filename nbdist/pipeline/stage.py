@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from nbdist.compat.torch_autograd import has_hooks
 from nbdist.compat.torch_tensors import version
 from nbdist.errors import UsageError
 from nbdist.pipeline.caches import CacheNumber, Caches, cache_types
@@ -70,6 +71,10 @@ class Blocks:
     checked: set[tuple[int, bytes, bool]] = field(default_factory=set)
     outputs: dict[tuple[type, bytes], tuple[bytes, int]] = field(default_factory=dict)
     """For a class of block and a structure of arguments, the output's structure and tensors."""
+
+    def hooked(self) -> bool:
+        """Whether there is a hook on one of this rank's blocks, or on a layer within one."""
+        return any(has_hooks(each) for i in self.own for each in self.modules[i].modules())
 
 
 class Stage:

@@ -19,10 +19,11 @@ from transformers import TrainerCallback
 from nbdist.compat import transformers_trainer as private
 from nbdist.compat.frameworks_alone import Role, acting
 from nbdist.errors import UsageError
+from nbdist.pipeline.gradients import parameters_of
 from nbdist.pipeline.model import take_over_replaced_forward
 from nbdist.pipeline.pipeline import pipeline_of
 from nbdist.pipeline.ranks import Ranks
-from nbdist.pipeline.saving import write_whole
+from nbdist.pipeline.saving import save_optimizer, write_whole
 
 T = TypeVar("T")
 
@@ -104,19 +105,9 @@ class _SplitCallback(TrainerCallback):
             model.save_pretrained(output_dir, state_dict=state_dict)
 
     def _save_optimizer(self, plain: Callable[[str], None], folder: str) -> None:
-        saved = self._trainer.optimizer.state_dict()
-        own = {(i, key): v for i, entries in saved["state"].items() for key, v in entries.items()}
-        every = self._ranks.agree("saving the optimizer", list(own)).values()
-        state = {name: torch.empty(0, device="meta") for names in every for name in names} | own
-
-        def write(whole: dict[tuple[int, str], Any]) -> None:
-            nested: dict[int, dict[str, Any]] = {}
-            for (index, key), value in sorted(whole.items()):
-                nested.setdefault(index, {})[key] = value
-            torch.save(saved | {"state": nested}, Path(folder, "optimizer.pt"))
-            torch.save(self._trainer.lr_scheduler.state_dict(), Path(folder, "scheduler.pt"))
-
-        write_whole(self._ranks, state, Path(folder), write)
+        save_optimizer(self._ranks, self._trainer.optimizer, Path(folder, "optimizer.pt"))
+        write = partial(torch.save, self._trainer.lr_scheduler.state_dict())
+        self._from_writer("saving the schedule", partial(write, Path(folder, "scheduler.pt")))
 
     # Resuming.
 
@@ -176,8 +167,7 @@ class _SplitCallback(TrainerCallback):
 
         if (groups := self._from_writer("reading the optimizer", read)) is None:
             return
-        parameters = (each for group in optimizer.param_groups for each in group["params"])
-        own = [index for index, each in enumerate(parameters) if not each.is_meta]
+        own = [index for index, each in enumerate(parameters_of(optimizer)) if not each.is_meta]
 
         def readers() -> dict[int, Callable[[], Any]]:
             return {i: partial(copy.deepcopy, entries) for i, entries in saved["state"].items()}

@@ -49,14 +49,13 @@ def limit(model, *shares):
 
 
 def same_grads(model, one, **tolerance):
-    """This rank's gradients are one machine's, and it has none for other ranks' weights."""
+    """This rank's gradients are one machine's, and the same weights have one."""
     tolerance = tolerance or {"atol": 1e-5, "rtol": 1e-3}
     pairs = zip(model.named_parameters(), one.named_parameters(), strict=True)
     for (name, ours), (their_name, theirs) in pairs:
         assert name == their_name
-        if ours.is_meta or theirs.grad is None:
-            assert ours.grad is None, name
-        else:
+        assert (ours.grad is None) == (theirs.grad is None), name
+        if not ours.is_meta:
             assert_close(ours.grad, theirs.grad, check_device=False, **tolerance)
 
 

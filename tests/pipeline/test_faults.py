@@ -47,6 +47,7 @@ def test_a_rank_that_is_left_out_or_lost_is_explained(_own_home_and_no_leaks):
 
         dies = "model.blocks[-1].register_forward_pre_hook(lambda *_: os._exit(3)); model(x)"
         assert not cluster.run(dies, check=False).ok
-        with pytest.raises(CellError, match=r"lost rank 1.*Load or split the model again"):
+        # The ranks' measured speeds decide which one has the last block.
+        with pytest.raises(CellError, match=r"lost rank [01].*Load or split the model again"):
             cluster.run("model(x)")
         cluster.run(make)

@@ -125,7 +125,7 @@ def test_what_cannot_be_right_is_refused_on_every_rank_and_the_model_still_works
             "different ways": lambda: talker(ids) if rank else talker.generate(ids),
             "whole model": lambda: talker.model(ids),
             "cannot be copied": lambda: __import__("copy").deepcopy(talker),
-            "cannot be copied, pickled": lambda: torch.save(talker.state_dict(), "part.pt"),
+            "another rank holds": lambda: torch.save(talker.state_dict(), "part.pt"),
         }.items():
             with pytest.raises(UsageError, match=text):
                 call()

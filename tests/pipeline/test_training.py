@@ -26,6 +26,8 @@ def test_lora_trains_saves_one_adapter_and_merges(three):
         added.load_adapter(folder)
         assert_close(added.generate(**prompts(), max_new_tokens=6), expected)
 
+        with pytest.raises(UsageError, match="safe_merge=True reads"):
+            model.merge_and_unload(safe_merge=True)
         model.merge_and_unload().save_pretrained("merged", max_shard_size="50KB")
         merged = whole("../rank 0/merged").state_dict()
         assert_close(merged, one.merge_and_unload().state_dict(), atol=1e-4, rtol=1e-4)
@@ -35,7 +37,8 @@ def test_lora_trains_saves_one_adapter_and_merges(three):
 def test_micro_batches_overlap(three):
     """Rank 2 begins the first micro-batch before the leader can begin the last."""
     three.run("""
-        model, one = both("llama", 0.5, 0.4, 0.4)
+        one = whole(tiny())
+        model = load(tiny(), max_memory=limit(one, 0.5, 0.4, 0.4), micro_batches=3)
         model(**batch(0))
         store, rows = dist.distributed_c10d._get_default_store(), []
 
@@ -50,6 +53,22 @@ def test_micro_batches_overlap(three):
         model.model.layers[own[0]].register_forward_pre_hook(note)
         assert_close(model(**batch(1)).loss, one(**batch(1)).loss)
         assert rows == [2, 2, 1]
+    """)
+
+
+def test_a_batch_is_cut_unless_any_rank_has_a_hook_which_expects_all_of_it(three):
+    three.run("""
+        model, one = both("llama")
+        model(**batch(0))
+        first = model.model.layers[model.placement.parts[rank].blocks[0]].mlp
+        rows, plain = [], first.forward
+        first.forward = lambda x: rows.append(len(x)) or plain(x)
+        model(**batch(1))
+        assert rows == [2, 2, 1]
+        for each in model, one:
+            if not (last := each.model.layers[5].mlp).up_proj.weight.is_meta:
+                last.register_forward_hook(lambda module, args, out: out - 9 * out[0])
+        assert_close(model(**batch(1)).loss, one(**batch(1)).loss)
     """)
 
 
@@ -85,8 +104,8 @@ def test_an_overflow_on_one_rank_makes_every_scaler_skip_the_step(three):
             scaler = torch.amp.GradScaler("cpu", init_scale=1024)
             for step in range(3):
                 scaler.scale(each(**batch(step)).loss).backward()
-                if step == 1 and (grad := each.model.layers[5].mlp.up_proj.weight.grad) is not None:
-                    grad[0, 0] = torch.inf
+                if step == 1:
+                    each.model.layers[5].mlp.up_proj.weight.grad[0, 0] = torch.inf
                 scaler.step(optimizer)
                 scaler.update()
                 optimizer.zero_grad()
@@ -203,8 +222,6 @@ def test_gradients_that_would_be_wrong_are_refused(three):
             loss.backward()
         one(**batch(0)).loss.backward()
         same_grads(model, one)
-        with pytest.raises(UsageError, match="only this rank's gradients"):
-            nn.utils.get_total_norm(p.grad for p in model.parameters() if p.grad is not None)
         with pytest.raises(UsageError, match="LBFGS needs all gradients"):
             torch.optim.LBFGS(model.parameters())
         torch.optim.LBFGS(one.parameters())
