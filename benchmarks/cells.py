@@ -7,6 +7,8 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 
+import numpy as np
+
 from benchmarks.figures import Figure, in_turns
 from tests.fleet.notebook import Notebook
 from tests.fleet.ports import free_port
@@ -14,6 +16,11 @@ from tests.fleet.ports import free_port
 PEER = "ipyparallel"
 SUM = "t = torch.tensor([rank + 1.]); dist.all_reduce(t); assert t.item() == 3"
 DATA = "import numpy as np; data = np.random.default_rng(0).random(1 << 25)"
+
+
+def _touch_memory() -> None:
+    """A virtual machine's host takes back free memory. Its return can cost ten times a copy."""
+    np.ones(3 << 30, np.uint8)
 
 
 class Side:
@@ -59,11 +66,13 @@ class Side:
         return seconds
 
     def pushed(self) -> float:
+        _touch_memory()
         seconds = self.time(self.push)
         self.time(f"{self.magic}\nassert data.shape == (1 << 25,) and 0.49 < data.mean() < 0.51")
         return seconds
 
     def pulled(self) -> float:
+        _touch_memory()
         seconds = self.time(self.pull)
         self.time("assert len(back) == 2 and all((each == data).all() for each in back); del back")
         return seconds
