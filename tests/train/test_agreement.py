@@ -106,6 +106,8 @@ def test_it_is_refused(pair, cell, words):
         """labels = torch.where(x[:, 0] > 0, y, -100); out = model(x)
         loss = F.l1_loss(out, x[:, :3]) + F.cross_entropy(out, labels) + (out**2).sum() / 50
         loss.backward(); optimizer.step(); losses.append(loss.item())""",
+        """loss = loss + model(data.x[:5]).square().sum() / 5
+        loss.backward(); optimizer.step(); losses.append(loss.item())""",
     ],
     ids=[
         "inputs",
@@ -120,6 +122,7 @@ def test_it_is_refused(pair, cell, words):
         "weights of columns",
         "weights within a row",
         "nothing counted on a rank",
+        "a sum over rows that every rank has",
     ],
 )
 def test_it_is_one_machines(pair, body):

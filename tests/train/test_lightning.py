@@ -126,6 +126,13 @@ def test_a_trainer_in_a_cell_for_one_rank_trains_and_logs_there(machines, module
             ".lr_find(Tagger(int), Data(), update_attr=False)",
             "Tuner cannot work",
         ),
+        (
+            "class Several(Tagger):\n"
+            "    def training_step(self, batch, index):\n"
+            "        self.log('several', torch.ones(2)); return self.loss(batch)\n"
+            "L.Trainer(strategy=FleetStrategy(), max_epochs=1).fit(Several(int), Data())",
+            "must have a single element",
+        ),
         ("FleetStrategy('exactly')", "sync cannot be"),
         ("fit(each=lambda step: 1 / (step + rank - 3))", "ZeroDivisionError"),
         (

@@ -172,6 +172,8 @@ class Weighting:
                 return None
             counts = {rank: term.reductions[level].size for rank, term in terms.items()}
             summed = not first.reductions[level].mean
+            if summed and first.name:  # A sum with no name is one that an adapter has declared.
+                summed = self._has_own_rows((key, "rows"), terms, forms)
             weights = dict.fromkeys(weights, 1.0) if summed else _parts(counts, weights)
         for place, factor in enumerate(first.factors):
             values = {rank: term.factors[place].value for rank, term in terms.items()}
@@ -200,6 +202,20 @@ class Weighting:
             elif not summed and len(set(values.values())) > 1:  # a mean, as of a mask
                 weights = _parts({rank: w * values[rank] for rank, w in weights.items()}, weights)
         return weights
+
+    def _has_own_rows(
+        self, key: Hashable, terms: Mapping[int, Term], forms: Sequence[Form]
+    ) -> bool:
+        """False for a sum over rows that every rank has, as a second, plain loader gives them."""
+        values = {rank: _value_of(term, forms[rank]) for rank, term in terms.items()}
+        if len({self._loaded[rank] for rank in terms}) > 1:
+            first = next(iter(values.values()))
+            alike = len({(term.shape, term.reductions) for term in terms.values()}) == 1
+            if not (alike and all(math.isclose(v, first, rel_tol=1e-4) for v in values.values())):
+                self._grows[key] = True
+            elif first:
+                self._grows.setdefault(key, False)
+        return self._known_or(key, values, True)
 
     def _is_normalised(self, key: Hashable, terms: Mapping[int, Term]) -> bool:
         """Whether each rank has a weight for each of its rows, and has normalised them alone."""
@@ -294,6 +310,12 @@ class Weighting:
         if penalised and not math.isclose(sum(rest_weights.values()), 1, rel_tol=1e-6):
             return None
         return total + sum(rest[rank] * weight for rank, weight in rest_weights.items() if weight)
+
+
+def _value_of(term: Term, form: Form) -> float:
+    """A term's value, or else the sum of all that are not known."""
+    rest = form.value - sum(each.value or 0.0 for each in form.terms)
+    return rest if term.value is None else term.value
 
 
 def _parts(values: Mapping[int, float], among: ByRank) -> ByRank:
