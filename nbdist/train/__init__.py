@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 from nbdist.errors import UsageError
 from nbdist.train import support
-from nbdist.train.adapters.loader import Loader
+from nbdist.train.adapters.loader import Loader, unprepared
 from nbdist.train.adapters.preparing import prepare_loop
 from nbdist.train.mapping import BatchMap
 from nbdist.train.planning.plan import Plan, Sync
@@ -81,7 +81,7 @@ def prepare(
     models: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
     optimizers: list[Any] = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
     support.check_given(models, optimizers, keep)
-    support.check_loader(loader.original if isinstance(loader, Loader) else loader)
+    support.check_loader(unprepared(loader))
     return model, optimizer, prepare_loop(models, optimizers, list(keep), loader, options)
 
 
@@ -90,7 +90,7 @@ def map_batches(function: Callable[[Any], T], loader: "DataLoader[Any] | Loader"
 
     Each whole batch is computed on one rank, and faster ranks take more of them.
     """
-    plain = loader.original if isinstance(loader, Loader) else loader
+    plain = unprepared(loader)
     if not (callable(function) and isinstance(plain, DataLoader)):
         raise UsageError(
             f"map_batches was given a {type(function).__name__} and a {type(plain).__name__}. It "

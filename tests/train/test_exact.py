@@ -117,8 +117,9 @@ def test_an_error_on_one_rank_is_that_ranks_and_no_mismatch(pair):
 def test_training_on_stored_batches_is_refused_before_the_ranks_part(pair):
     with pytest.raises(CellError, match="were not shared"):
         pair.run("""
-run = train(epochs=0)
-for items in list(run.loader):
+from nbdist.train import map_batches
+run = train(epochs=0); stored = list(run.loader); map_batches(len, run.loader)
+for items in stored:
     run.model(items["x"]).mean().backward(); run.optimizer.step()
 """)
 

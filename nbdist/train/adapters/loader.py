@@ -96,3 +96,8 @@ class Loader:
     def plan(self) -> Plan | None:
         """The latest shares and predictions. None until a batch has been measured."""
         return self._loop.run.syncer.planner.plan
+
+
+def unprepared(loader: DataLoader[Any] | Loader) -> DataLoader[Any]:
+    """Unlike `Loader.original`, it does not mean that the user may now train on whole batches."""
+    return loader._loop.run.loader if isinstance(loader, Loader) else loader

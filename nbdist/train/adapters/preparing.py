@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from nbdist.train import fleet
-from nbdist.train.adapters.loader import Loader
+from nbdist.train.adapters.loader import Loader, unprepared
 from nbdist.train.adapters.loop import PlainLoop, claim_cell
 from nbdist.train.replica import Options
 from nbdist.train.run import Run
@@ -26,7 +26,7 @@ def prepare_loop(
     options: Options,
 ) -> Loader:
     claim_cell(fleet.current())
-    plain = loader.original if isinstance(loader, Loader) else loader
+    plain = unprepared(loader)
     earlier = [
         each for r in _latest if (each := r()) and _joins(each._loop, models, plain, options)
     ]
