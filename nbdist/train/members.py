@@ -23,7 +23,7 @@ from nbdist.train.meetings import Meetings
 from nbdist.train.peers import Peers
 from nbdist.train.planning.meter import Meter
 from nbdist.train.planning.plan import Mode, Plan, RankPlan, Sync
-from nbdist.train.planning.planner import Host, Planner
+from nbdist.train.planning.planner import Planner, RankSpec
 from nbdist.train.state import RunState, Trained, first_difference, owner_of
 from nbdist.train.sync.syncer import Syncer
 
@@ -51,7 +51,7 @@ class Absence(NamedTuple):
 
 class _Introduction(NamedTuple):
     description: dict[str, str]
-    host: Host
+    spec: RankSpec
     process: str
     compared: bool
 
@@ -140,12 +140,12 @@ class Members(Participant):
                 self.absence = self.whole = None
             with self.surviving():
                 peers = Peers(self.cell)
-                hosts, processes = self._introduce(peers)
+                specs, processes = self._introduce(peers)
                 restored = self._restore(processes)
                 mark = restored or mark
-                if not self._has_room(peers, hosts, regrouped):
+                if not self._has_room(peers, specs, regrouped):
                     continue
-                if (agreed := self._agree(peers, hosts, mark, progress, bool(restored))) is None:
+                if (agreed := self._agree(peers, specs, mark, progress, bool(restored))) is None:
                     continue
                 if regrouped and self.leads and peers.ranks != before:
                     ranks = spell_ranks(peers.ranks)
@@ -164,7 +164,7 @@ class Members(Participant):
         ranks = self.whole.peers.ranks
         planner = self.whole.planner.among([i for i, rank in enumerate(ranks) if rank not in away])
         planner.left_out = self.absence.ranks
-        self._start(Peers(self.cell, tuple(host.rank for host in planner.hosts)), planner, 0)
+        self._start(Peers(self.cell, tuple(spec.rank for spec in planner.specs)), planner, 0)
         return True
 
     def call_back(self, leaving: bool = False) -> bool:
@@ -176,11 +176,11 @@ class Members(Participant):
         notes = fleet.notes(self.cell)
         notes.maps, notes.present = 0, peers.ranks if self.whole else ()
         self.leads = peers.index == leader
-        self.writes = peers.index == [h.machine for h in planner.hosts].index(self.cell.machine)
+        self.writes = peers.index == [s.machine for s in planner.specs].index(self.cell.machine)
         meetings = Meetings(peers, self._state, self._history)
         self.syncer = Syncer(meetings, planner, self._meter, self._state)
 
-    def _introduce(self, peers: Peers) -> tuple[list[Host], list[str]]:
+    def _introduce(self, peers: Peers) -> tuple[list[RankSpec], list[str]]:
         """Check that the ranks have the same models, options and data."""
         cell, state, meter = self.cell, self._state, self._meter
         description = self._data.describe() | state.describe() | self._data.settings()
@@ -193,7 +193,7 @@ class Members(Participant):
             "keep": str(state.kept.names),
         }
         memory = meter.free_memory, meter.cap, meter.max_rows
-        host = Host(
+        spec = RankSpec(
             cell.rank,
             cell.machine,
             str(state.device),
@@ -201,16 +201,16 @@ class Members(Participant):
             *memory,
             self.prefetched,
         )
-        mine = _Introduction(description, host, PROCESS, self._compared)
+        mine = _Introduction(description, spec, PROCESS, self._compared)
         everyones = peers.gather(mine, INTRODUCING)
         while not all(isinstance(each, _Introduction) for each in everyones):
             everyones = peers.gather(mine, INTRODUCING)  # They come when their map_batches ends.
         check_same(peers, [each.description for each in everyones])
-        hosts = [each.host for each in everyones]
+        specs = [each.spec for each in everyones]
         if peers.size > 1 and not all(each.compared for each in everyones):
-            self._data.compare(peers, len({host.build for host in hosts}) == 1)
+            self._data.compare(peers, len({spec.build for spec in specs}) == 1)
         self._compared = True
-        return hosts, [each.process for each in everyones]
+        return specs, [each.process for each in everyones]
 
     def _restore(self, processes: Sequence[str]) -> Mark | None:
         reads, self._reads = self._reads, False
@@ -219,9 +219,9 @@ class Members(Participant):
         self._saver.folder.hold(processes)
         return self._saver.restore(self.cell, self._history) if reads else None
 
-    def _has_room(self, peers: Peers, hosts: Sequence[Host], regrouped: bool) -> bool:
+    def _has_room(self, peers: Peers, specs: Sequence[RankSpec], regrouped: bool) -> bool:
         """If ranks have been lost and the batch no longer fits, wait for the members to change."""
-        limits, rows = [host.max_rows for host in hosts], self._data.batch_size or 0
+        limits, rows = [spec.max_rows for spec in specs], self._data.batch_size or 0
         if min(limits) < self._least:
             raise UsageError("BatchNorm needs two rows on each rank. Give a max_rows of 2 or more.")
         if not regrouped or sum(limits) >= rows:
@@ -240,7 +240,7 @@ class Members(Participant):
     def _agree(
         self,
         peers: Peers,
-        hosts: Sequence[Host],
+        specs: Sequence[RankSpec],
         mark: Mark,
         progress: LoopProgress,
         restored: bool,
@@ -278,9 +278,9 @@ class Members(Participant):
         if self._saver and self.cell.late and not progress.started:
             self._saver.folder.set_aside_beyond(mark.position.batches)
         # Code for a large batch may not expect a single row, as `out.squeeze()` does not.
-        large = (self._data.batch_size or 0) >= 8 * len(hosts)
-        least = 2 if large and all(host.max_rows >= 2 for host in hosts) else self._least
-        planner = Planner(hosts, self._sync, leader.mode, least)
+        large = (self._data.batch_size or 0) >= 8 * len(specs)
+        least = 2 if large and all(spec.max_rows >= 2 for spec in specs) else self._least
+        planner = Planner(specs, self._sync, leader.mode, least)
         if self.whole:
             planner, self.whole = self.whole.planner.among(range(peers.size)), None
             planner.mode, planner.plan = leader.mode, leader.plan

@@ -235,7 +235,7 @@ class Passes(Replica):
         self._meter.begin_batch(syncer.planner.times_this_batch)
         if syncer.peers.index:
             self.generators.seed(derive_seed(order.seed, number, syncer.peers.index))
-        ahead = max(host.prefetched for host in syncer.planner.hosts)
+        ahead = max(spec.prefetched for spec in syncer.planner.specs)
         rows, share = self._feed.take(order, number, syncer.peers.index, syncer.shares, ahead)
         self.batch = OpenBatch(share, self._feed.rows(order, number))
         self._meter.batch.rows = share.loaded

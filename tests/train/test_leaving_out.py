@@ -7,7 +7,7 @@ import pytest
 from nbdist.train.data.shares import Shares
 from nbdist.train.planning.absence import best_ranks
 from nbdist.train.planning.plan import LinkSpeed, Measured, Workload
-from nbdist.train.planning.planner import Host, Planner
+from nbdist.train.planning.planner import Planner, RankSpec
 
 LONG = "rows=160, batch=8, epochs=2"
 SLOW = "per_row=[0.5, 0][rank]"
@@ -31,8 +31,8 @@ def test_only_slow_computing_leaves_a_rank_out_and_the_advice_names_the_best_set
 
 def test_a_rank_is_left_out_only_once_it_has_cost_a_second():
     def batches_until_left_out(seconds):
-        hosts = [Host(rank, "pc", "cpu", "", None, math.inf, math.inf, 0) for rank in range(2)]
-        planner = Planner(hosts, "exact", "exact", 1)
+        specs = [RankSpec(rank, "pc", "cpu", "", None, math.inf, math.inf, 0) for rank in range(2)]
+        planner = Planner(specs, "exact", "exact", 1)
         planner.work = Workload(8, 99, 10, 1)
         while not planner.too_slow:
             planner.batches += 1

@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 
 from nbdist.client.transfer.job import transfer_job
 from nbdist.client.transfer.results import Mirrored, raise_if_changed
-from nbdist.client.transfer.transfers import Meter, Progress
+from nbdist.client.transfer.transfers import ByteCounter, Progress
 from nbdist.coordinator.service import Service
 from nbdist.errors import ProtocolError, TransferError, UsageError
 from nbdist.flags import read_rank
@@ -52,10 +52,10 @@ def mirror(
     sizes = (
         found[name][source].size for (source, _), names in plan.moves.items() for name in names
     )
-    meter, moved = Meter(progress, sum(filter(None, sizes))), 0
+    counter, moved = ByteCounter(progress, sum(filter(None, sizes))), 0
     for (source, targets), names in plan.moves.items():
         receive = m.Command("receive", single_file=single_file, overwrite=source == winner)
-        moved += ends.relay(source, targets, names, receive, meter) * len(targets)
+        moved += ends.relay(source, targets, names, receive, counter) * len(targets)
     changed = {nfc(name) for receipt in ends.receipts for name in receipt.changed}
     conflicts = {nfc(name) for receipt in ends.receipts for name in receipt.conflicts}
     files = sorted(
@@ -65,7 +65,7 @@ def mirror(
         if found[name][source].size is not None and name not in changed and name not in conflicts
     )
     ends.tell(list(machines), m.Command("agreed", (*files, *plan.unchanged)), m.Command("end"))
-    meter.finish()
+    counter.finish()
     raise_if_changed(changed)
     left = [listing.offer.left for listing in listings.values()]
     return Mirrored(
@@ -131,7 +131,7 @@ class _Ends:
         targets: Sequence[int],
         names: list[str],
         receive: m.Command,
-        meter: Meter,
+        counter: ByteCounter,
     ) -> int:
         """The source sends once, however many receive. Returns the size of what it sent."""
         reader = self.readers[source]
@@ -156,7 +156,7 @@ class _Ends:
             for piece in reader.pieces(max(head.size - head.start, 0)):
                 for rank in targets:
                     self._pipes[rank].send(piece)
-                meter.add(len(piece))
+                counter.add(len(piece))
             self.tell(targets, reader.record(FileEnd))
         self.receipts += [self.readers[rank].record(Receipt) for rank in targets]
         return plan.size(offer)

@@ -26,7 +26,7 @@ Progress = Callable[[int, int], None]
 """Told how many bytes are done, and how many there are."""
 
 
-class Meter:
+class ByteCounter:
     def __init__(self, progress: Progress, total: int = 0) -> None:
         self._progress = progress
         self._done = 0
@@ -52,17 +52,17 @@ def push(
 ) -> None:
     if not split:
         parcel = EncodedValues(values, pickle=True, captures=captures)
-        meter = Meter(progress, parcel.size)
+        counter = ByteCounter(progress, parcel.size)
         for chunk in chunks(parcel.pieces()):
             pipes.send(chunk)
-            meter.add(len(chunk))
+            counter.add(len(chunk))
         return
     parcels = [
         EncodedValues(share, pickle=True, captures=captures)
         for share in shares(values, len(pipes.each))
     ]
-    meter = Meter(progress, sum(parcel.size for parcel in parcels))
-    _send_in_turns(pipes, [parcel.pieces() for parcel in parcels], meter)
+    counter = ByteCounter(progress, sum(parcel.size for parcel in parcels))
+    _send_in_turns(pipes, [parcel.pieces() for parcel in parcels], counter)
 
 
 @clears_locals
@@ -75,22 +75,22 @@ def store(values: Mapping[str, object], file: IO[bytes], folder: Path) -> None:
 
 
 def push_stored(pipes: Pipes, file: IO[bytes], *, progress: Progress) -> None:
-    meter = Meter(progress, file.tell())
+    counter = ByteCounter(progress, file.tell())
     file.seek(0)
     while chunk := file.read(CHUNK):
         pipes.send(chunk)
-        meter.add(len(chunk))
+        counter.add(len(chunk))
 
 
 @clears_locals
 def pull(pipes: Pipes, expression: str, *, pickle: bool, progress: Progress) -> list[object]:
     for chunk in chunks(framed((expression, pickle))):
         pipes.send(chunk)
-    meter = Meter(progress)
-    readers = [Reader(pipe, meter.add) for pipe in pipes.each.values()]
+    counter = ByteCounter(progress)
+    readers = [Reader(pipe, counter.add) for pipe in pipes.each.values()]
     manifests = [reader.record(Manifest) for reader in readers]
-    meter.total = sum(manifest.size for manifest in manifests)
-    wire_values.check_room(meter.total)
+    counter.total = sum(manifest.size for manifest in manifests)
+    wire_values.check_room(counter.total)
     namespace = vars(sys.modules["__main__"])
     pulled: list[object] = []
     for rank, reader, manifest in zip(pipes.each, readers, manifests, strict=True):
@@ -100,7 +100,7 @@ def pull(pipes: Pipes, expression: str, *, pickle: bool, progress: Progress) -> 
             reader, manifest, pickle=pickle, namespace=namespace, device="cpu"
         )
         pulled.append(got[expression])
-    meter.finish()
+    counter.finish()
     return pulled
 
 
@@ -142,8 +142,8 @@ def put_files(
     plans = [sender.plan(reader.record(messages.Holdings)) for reader in readers]
     for plan in plans:
         planned(plan)
-    meter = Meter(progress, sum(plan.size(sender.offer) for plan in plans))
-    _send_in_turns(pipes, [sender.pieces(plan) for plan in plans], meter)
+    counter = ByteCounter(progress, sum(plan.size(sender.offer) for plan in plans))
+    _send_in_turns(pipes, [sender.pieces(plan) for plan in plans], counter)
     receipts = [reader.record(messages.Receipt) for reader in readers]
     for index, receipt in enumerate(receipts):
         received(index, receipt)
@@ -154,8 +154,8 @@ def get(pipes: Pipes, paths: Sequence[str], *, to: Path | None, progress: Progre
     """Without `to`, a path under the work folder keeps its place under the notebook's folder."""
     (pipe,) = pipes.each.values()
     send(pipe, framed(messages.FileRequest(tuple(paths), keep_folders=to is None)))
-    meter = Meter(progress)
-    reader = Reader(pipe, meter.add)
+    counter = ByteCounter(progress)
+    reader = Reader(pipe, counter.add)
     offer = reader.record(messages.FileOffer)
     names.refuse(
         {
@@ -166,23 +166,23 @@ def get(pipes: Pipes, paths: Sequence[str], *, to: Path | None, progress: Progre
     )
 
     def planned(plan: messages.FilePlan) -> None:
-        meter.total = plan.size(offer)
+        counter.total = plan.size(offer)
 
     root = names.target_folder(os.fspath(to or ""), Path.cwd())
     with closing(Ledger()) as ledger:
         plan, receipt = receiver.receive(pipe, reader, offer, root, ledger, planned)
-    meter.finish()
+    counter.finish()
     return _summary(offer, [plan], [receipt])
 
 
-def _send_in_turns(pipes: Pipes, streams: Sequence[Iterable[Bytes]], meter: Meter) -> None:
+def _send_in_turns(pipes: Pipes, streams: Sequence[Iterable[Bytes]], counter: ByteCounter) -> None:
     """A chunk to each rank in turn, so that all the machines receive at once."""
     turns: Iterator[tuple[Bytes | None, ...]] = itertools.zip_longest(*map(chunks, streams))
     for turn in turns:
         for pipe, chunk in zip(pipes.each.values(), turn, strict=True):
             if chunk is not None:
                 pipe.send(chunk)
-                meter.add(len(chunk))
+                counter.add(len(chunk))
 
 
 def _summary(

@@ -32,7 +32,7 @@ _CHOOSING = 16
 delay that. It never goes back, since the ranks' optimizers may have parted."""
 
 
-class Host(NamedTuple):
+class RankSpec(NamedTuple):
     """What a rank tells the others of itself when they meet."""
 
     rank: int
@@ -49,11 +49,11 @@ class Host(NamedTuple):
 class Planner:
     """Every decision is made from gathered values alone, so all ranks make the same ones."""
 
-    def __init__(self, hosts: Sequence[Host], sync: Sync, mode: Mode, least: int) -> None:
-        self.hosts, self.mode, self._sync = hosts, mode, sync
+    def __init__(self, specs: Sequence[RankSpec], sync: Sync, mode: Mode, least: int) -> None:
+        self.specs, self.mode, self._sync = specs, mode, sync
         self.plan: Plan | None = None
-        caps, limits = [host.cap for host in hosts], [host.max_rows for host in hosts]
-        self.shares = Shares(_first_speeds(hosts), caps, least, limits)
+        caps, limits = [spec.cap for spec in specs], [spec.max_rows for spec in specs]
+        self.shares = Shares(_first_speeds(specs), caps, least, limits)
         self.rounds = Rounds(ROUND, 0)
         self.link: LinkSpeed | None = None
         self.work = Workload(1, math.inf, 0, 1)
@@ -86,8 +86,8 @@ class Planner:
 
     def among(self, indices: Sequence[int]) -> "Planner":
         """A planner for some of the ranks, or for all again, that starts from what is known."""
-        hosts = [self.hosts[index] for index in indices]
-        planner = Planner(hosts, self._sync, self.mode, self.shares.least)
+        specs = [self.specs[index] for index in indices]
+        planner = Planner(specs, self._sync, self.mode, self.shares.least)
         planner.shares, planner.link, planner.plan = (
             self.shares.among(indices),
             self.link,
@@ -111,12 +111,12 @@ class Planner:
             sending = step - forecast.computing
         self._next_review = min(self._next_review, self.batches + math.ceil(_REVIEW_EVERY / step))
         ranks = tuple(
-            RankPlan(host.rank, host.machine, host.device, speed, rows, rows == cap)
-            for host, speed, rows, cap in zip(
-                self.hosts, self.shares.speeds, forecast.counts, self.shares.caps, strict=True
+            RankPlan(spec.rank, spec.machine, spec.device, speed, rows, rows == cap)
+            for spec, speed, rows, cap in zip(
+                self.specs, self.shares.speeds, forecast.counts, self.shares.caps, strict=True
             )
         )
-        fastest, gain = self.hosts[forecast.fastest].rank, forecast.alone / step
+        fastest, gain = self.specs[forecast.fastest].rank, forecast.alone / step
         times = link.rate, step - sending, sending
         best = best_ranks(measured, link, self.work, self.shares, self.mode)
         wasted = self._wasted + best.saving * (self.batches - self._reviewed)
@@ -124,12 +124,12 @@ class Planner:
         self._suspects, self._reviewed = best.slow, self.batches
         confirmed = best.slow and self._wasted >= _PATIENCE
         self.too_slow = (tuple(ranks[i] for i in best.slow), best.batches) if confirmed else None
-        advice = tuple(self.hosts[index].rank for index in best.indices), self.left_out
+        advice = tuple(self.specs[index].rank for index in best.indices), self.left_out
         gains = gain, forecast.gains()
         self.plan = Plan(self._sync, self.mode, ranks, fastest, *times, *gains, *advice)
 
 
-def _first_speeds(hosts: Sequence[Host]) -> list[float]:
+def _first_speeds(specs: Sequence[RankSpec]) -> list[float]:
     """Before anything is measured, the split that is likeliest to fit every card."""
-    cards = [host.free_memory for host in hosts if host.free_memory]
-    return [host.free_memory or fmean(cards or [1]) for host in hosts]
+    cards = [spec.free_memory for spec in specs if spec.free_memory]
+    return [spec.free_memory or fmean(cards or [1]) for spec in specs]

@@ -29,7 +29,7 @@ class Syncer:
     def __init__(self, meetings: Meetings, planner: Planner, meter: Meter, state: RunState) -> None:
         self.meetings, self.planner, self.peers = meetings, planner, meetings.peers
         self._meter, self._state = meter, state
-        self._drift = DriftCheck(self.peers, len({host.build for host in planner.hosts}) == 1)
+        self._drift = DriftCheck(self.peers, len({spec.build for spec in planner.specs}) == 1)
         self._weighting, self._strategy, self._in_doubt = Weighting(), Strategy(), False
         self._pairs, self._unequal_batches = PairCheck(), 0
         self._mode, self.unsent = planner.mode, False
