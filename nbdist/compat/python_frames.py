@@ -11,6 +11,12 @@ from traceback import walk_stack
 from types import FrameType, GeneratorType
 from typing import Any, cast
 
+from nbdist.errors import UsageError
+
+_FIXED_COUNT = (
+    "This epoch goes on from a later batch, and on this Python enumerate cannot follow. Loop over "
+    "the loader itself, and count with loader.batch."
+)
 _DROPS_THE_ITERATOR = {dis.opmap[name] for name in ("POP_TOP", "POP_ITER") if name in dis.opmap}
 
 
@@ -29,8 +35,8 @@ def left_by_break() -> bool:
 def shift_enumerates(by: int, unless_at: Collection[int] = ()) -> None:
     """For a generator: add to the count of each enumerate that is asking it for an item.
 
-    A progress bar, a zip or an islice may be between them. Python has no call that sets the count,
-    which is the object's first field, and is read after the item has come.
+    A progress bar, a zip or an islice may be between them. enumerate reads its count only after
+    the item has come.
     """
     frames = set(takewhile(_is_a_librarys_generator, (f for f, _ in walk_stack(sys._getframe(1)))))
     for counter in [each for each in gc.get_objects() if type(each) is enumerate]:
@@ -38,9 +44,16 @@ def shift_enumerates(by: int, unless_at: Collection[int] = ()) -> None:
         held = gc.get_referents(inner) if type(inner) in (zip, map, islice) else []
         held += [inner, *gc.get_referents(*(each for each in held if type(each) is tuple))]
         asks = any(type(each) is GeneratorType and each.gi_frame in frames for each in held)
-        field = ctypes.c_ssize_t.from_address(id(counter) + object.__basicsize__)
-        if asks and count not in unless_at and field.value == count:
-            field.value += by
+        if asks and count not in unless_at:
+            probe = enumerate("", 12345)
+            if _count_of(probe).value != 12345:
+                raise UsageError(_FIXED_COUNT)
+            _count_of(counter).value += by
+
+
+def _count_of(counter: "enumerate[Any]") -> ctypes.c_ssize_t:
+    """The object's first field, since Python has no call that sets it. Run on 3.10 to 3.14."""
+    return ctypes.c_ssize_t.from_address(id(counter) + object.__basicsize__)
 
 
 def _is_a_librarys_generator(frame: FrameType) -> bool:
