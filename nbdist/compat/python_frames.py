@@ -64,32 +64,17 @@ def _is_a_librarys_generator(frame: FrameType) -> bool:
     return library and bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
 
 
-def callers_variables(among: Collection[str] | None = None) -> Iterator[tuple[str, Any]]:
+def callers_variables() -> Iterator[tuple[str, Any]]:
     """The variables of the user's functions, out to the cell or script, as "function.name"."""
-    for frame in _callers():
-        variables, function = frame.f_locals, frame.f_code.co_name + "."
-        wanted = (name.removeprefix(function) for name in among or () if name.startswith(function))
-        names = variables if among is None else filter(variables.__contains__, wanted)
-        found = [(f"{function}{name}", variables[name]) for name in names]
-        # Before Python 3.13 this is a copy that the frame keeps, and it would keep tensors.
-        if frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(variables) is dict:
-            for name in [n for n, v in variables.items() if type(v) not in (str, int, float, bool)]:
-                del variables[name]
-        yield from found
-
-
-def set_callers_variable(variable: str, value: object) -> None:
-    function, _, name = variable.partition(".")
-    for frame in _callers():
-        if frame.f_code.co_name == function and name in frame.f_locals:
-            frame.f_locals[name] = value
-            if sys.version_info < (3, 13):
-                ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
-
-
-def _callers() -> Iterator[FrameType]:
     for frame, _ in walk_stack(sys._getframe(1)):
-        if not frame.f_globals.get("__name__", "").startswith(("nbdist.", "torch.")):
-            yield frame
-            if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-                return
+        if frame.f_globals.get("__name__", "").startswith(("nbdist.", "torch.")):
+            continue
+        variables, function = frame.f_locals, frame.f_code.co_name
+        for name, value in list(variables.items()):
+            yield f"{function}.{name}", value
+            # Before Python 3.13 this is a copy that the frame keeps, and it would keep tensors.
+            copied = frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(variables) is dict
+            if copied and type(value) not in (str, int, float, bool):
+                del variables[name]
+        if variables is frame.f_globals:
+            return

@@ -124,7 +124,9 @@ def _restored(own: Any, saved: Any, holders: Counter[int]) -> Any:
         return saved
     if not isinstance(own, Tensor):
         return saved.clone()
-    if (own.shape, own.dtype) == (saved.shape, saved.dtype) and holders[_address(own)] == 1:
+    is_view = own.is_sparse or own.untyped_storage().nbytes() > own.nbytes  # as of a dataset's row
+    alone = holders[_address(own)] == 1 and not is_view
+    if alone and (own.shape, own.dtype) == (saved.shape, saved.dtype):
         own.data.copy_(saved)
         return own
     return saved.to(own.device, copy=True)

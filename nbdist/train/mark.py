@@ -1,14 +1,13 @@
 """A run's position, and the last place from which it can go on."""
 
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from nbdist.train.data.generators import States, packed
 from nbdist.train.data.order import Order
 from nbdist.train.history import History
 from nbdist.train.state import RunState, Snapshot
-from nbdist.train.totals import Values, storable
 
 
 @dataclass(frozen=True, order=True)
@@ -43,7 +42,6 @@ class Mark:
     order: Order | None = None
     """The open pass's order, once it is drawn."""
     loss: float = math.nan
-    totals: Values = field(default_factory=dict)
 
     def dump(self, state: RunState, history: History, moments: bool = True) -> dict[str, Any]:
         return state.dump(self.snapshot, moments) | {
@@ -51,7 +49,6 @@ class Mark:
             "random": packed(self.random),
             "history": history.dump(self.position.steps),
             "rows": history.dump_rows(self.position.steps),
-            "totals": storable(self.totals),
             "position": asdict(self.position),
             "loss": self.loss,
             "run": self.run,
@@ -63,5 +60,4 @@ class Mark:
         position, snapshot = Position(**content["position"]), state.load(content)
         history.load(content["history"], position.steps, content.get("rows"))
         order = content["order"] and Order(**content["order"])
-        rest = content["random"], order, content["loss"], content.get("totals", {})
-        return Mark(content["run"], position, snapshot, *rest)
+        return Mark(content["run"], position, snapshot, content["random"], order, content["loss"])

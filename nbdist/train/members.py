@@ -4,7 +4,6 @@ import platform
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -271,8 +270,7 @@ class Members(Participant):
             own_moments = leader.mode == "local" and all(r.progress.started for r in reports)
             content = peers.share(mark.dump(state, self._history, not own_moments), source)
             if peers.index != source:
-                own, mark = mark, Mark.load(content, state, self._history)
-                mark = replace(mark, totals=own.totals) if own.position == mark.position else mark
+                mark = Mark.load(content, state, self._history)
         state.set_trained(trained)
         self.first_epoch = max(report.first_epoch for report in reports)
         if self._saver and self.cell.late and not progress.started:

@@ -1,6 +1,6 @@
 """Takes a rank through a pass over the loader, batch by batch, with the ranks that take part."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,7 +17,6 @@ from nbdist.train.planning.plan import Plan
 from nbdist.train.replica import Options, Replica
 from nbdist.train.state import RunState
 from nbdist.train.step import OpenBatch
-from nbdist.train.totals import differing, sums
 
 
 class StepEvent(NamedTuple):
@@ -49,8 +48,9 @@ class Passes(Replica):
         """An adapter sets it if a rank can miss batches of its loop with no harm."""
         self.trained = self.was_left_out = False
         """Whether the open pass has run a backward, and whether it went on without this rank."""
-        self.own_totals: list[str] = []
-        """The totals that differed when all the ranks last ended or left a pass together."""
+        self.totals: Callable[[], dict[str, float]] = dict
+        """An adapter sets it to have some numbers gathered when the ranks end or leave a pass."""
+        self.everyones_totals: Sequence[dict[str, float]] = ()
         self.streams = isinstance(loader.dataset, IterableDataset)
         self._feed: Feed = (StreamFeed if self.streams else IndexedFeed)(loader, self.generators)
         self.members.prefetched = self._feed.ahead
@@ -285,12 +285,9 @@ class Passes(Replica):
     def _settle(self, phase: Phase, void: bool = False) -> bool:
         """Leave the ranks with the same weights and generators, if all have come to this place."""
         syncer = self.syncer
-        if (
-            everyones := syncer.meetings.hold(phase, (self.trained, void, sums(self.totals)))
-        ) is None:
+        if (everyones := syncer.meetings.hold(phase, (self.trained, void, self.totals()))) is None:
             return False
-        trained, voided, totals = zip(*everyones, strict=True)
-        self.own_totals = [] if self.members.absence else differing(totals)
+        trained, voided, self.everyones_totals = zip(*everyones, strict=True)
         if any(voided):
             self._adopt_skip(voided.index(False))
         self.trained, self.counter.steps = any(trained), syncer.meetings.steps

@@ -20,7 +20,6 @@ from nbdist.train.planning.plan import Sync
 from nbdist.train.state import RunState, Trained
 from nbdist.train.step import OpenBatch, StepCounter
 from nbdist.train.sync.syncer import Syncer
-from nbdist.train.totals import Values
 
 _LONGEST_WRITE = 600.0
 """Seconds for which a stop waits for a checkpoint."""
@@ -50,8 +49,6 @@ class Replica:
         self.mark = Mark(
             uuid.uuid4().hex, self.position, state.snapshot(), self.generators.capture()
         )
-        self.totals: Values = {}
-        """What the loop has added up in its own variables, for the next mark."""
         self.batch: OpenBatch | None = None
         self.started = False
         """Whether a backward has run since `prepare`."""
@@ -177,9 +174,7 @@ class Replica:
         own_stream = order and self.syncer.peers.index  # Only the first rank's is one machine's.
         random = self.mark.random if own_stream else self.generators.capture()
         snapshot = self.state.snapshot(gradients=counter.accumulating)
-        self.mark = Mark(
-            self.mark.run, self.position, snapshot, random, order, counter.loss, self.totals
-        )
+        self.mark = Mark(self.mark.run, self.position, snapshot, random, order, counter.loss)
         counter.calls, counter.applied, self._begun = 0, 0, None
         counter.begin_batch()
 

@@ -38,6 +38,8 @@ T = TypeVar("T")
 _LONGEST_STEP, _AFTER_STEP = 60.0, 0.5
 """Seconds for which a stop waits for the optimizer, and for the code that follows a backward or a
 step. A checkpoint that is written on a stop therefore holds no half of a step."""
+_FIRST_BATCHES = 16
+"""The batches in which an optimizer that has not yet stepped after another is expected to."""
 
 
 class Run(Passes):
@@ -148,7 +150,8 @@ class Run(Passes):
     def _more_backwards(self) -> bool:
         """Whether a backward may follow this step. The batch may then break, and be done again."""
         given = len(self.state.given)
-        unseen = self._most_calls < given and self.counter.calls + 1 < given
+        early = self.syncer.planner.batches < _FIRST_BATCHES
+        unseen = early and self._most_calls < given and self.counter.calls + 1 < given
         return self.batch is not None and (unseen or self.batch.backwards < self._most_backwards)
 
     def _void(self, batch: OpenBatch, loss: Loss) -> None:

@@ -261,18 +261,19 @@ def test_a_shape_error_with_the_batch_size_says_that_batches_are_shared(pair):
     assert any("only its share of each batch of 8 rows" in rank.stderr for rank in result.ranks)
 
 
-def test_a_typo_after_the_batches_can_be_corrected_and_each_rank_has_its_totals(pair):
-    start, _, epochs = loop(f"{STEP}; total += loss.item(); rows += len(x)", after="{}").partition(
-        "for epoch in loader.epochs(2):"
-    )
-    epochs = f"for epoch in loader.epochs(2):\n    total = rows = 0{epochs}"
-    report = epochs.replace("{}", "printed.append((total, rows))")
+def test_a_typo_after_the_batches_can_be_corrected_and_the_advised_mean_is_the_epochs(pair):
+    start, _, epochs = loop(after="{}").partition("for epoch")
+    epochs = f"for epoch{epochs}"
+    report = epochs.replace("{}", "printed.append(loader.mean('loss'))")
     pair.run(f"{start}printed = []\n{report}expected = printed")
     assert not pair.run(start + epochs.replace("{}", "epohc"), check=False).ok
-    pair.run(f"printed = []\n{report}")
-    totals = pair.pull("[[total for total, _ in each] for each in (printed, expected)]")
-    assert all(got == pytest.approx(expected) for got, expected in totals)
-    assert sum(pair.pull("printed[0][1]")) == 40
+    assert 'loader.mean("loss")' in pair.run(f"printed = []\n{report}")[0].stdout
+    pair.run("torch.testing.assert_close(printed, expected, atol=1e-5, rtol=0)")
+
+
+def test_a_cell_whose_totals_differ_may_end_by_destroying_its_group(pair):
+    cell = loop(f"{STEP}; seen += len(x)", "seen = 0") + "dist.destroy_process_group()"
+    assert "different values of seen" in pair.run(cell)[0].stderr
 
 
 def test_a_share_that_was_taken_in_an_earlier_cell_is_not_trained_on(pair):

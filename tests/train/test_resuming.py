@@ -4,7 +4,6 @@ import shutil
 import subprocess
 import sys
 import threading
-from collections import defaultdict
 from copy import deepcopy
 from functools import partial
 from itertools import islice
@@ -203,8 +202,24 @@ def test_a_batch_that_stops_between_its_steps_is_done_again_from_its_start(
     torch.testing.assert_close(resumed, fit_both(*make(None)), atol=0, rtol=0)
 
 
-class Meter:
-    sum = 0
+def test_a_kept_view_is_put_back_without_changing_what_it_views():
+    net, data, notes = nn.Linear(2, 1), X.clone(), {}
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    loader = prepare(net, optimizer, DataLoader(data, 2), keep=[notes])[2]
+
+    def fit(stop=None):
+        for _ in loader.epochs(1):
+            for x in loader:
+                notes["row"] = data[loader.batch]
+                if loader.batch == stop:
+                    raise KeyboardInterrupt
+                net(x).mean().backward()
+                optimizer.step()
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(stop=3)
+    fit()
+    assert data.equal(X)
 
 
 def accumulate(folder, stop=None, numbered=enumerate):
@@ -213,13 +228,8 @@ def accumulate(folder, stop=None, numbered=enumerate):
     optimizer = torch.optim.SGD(net.parameters(), 0.1)
     loader = prepare(net, optimizer, DataLoader(X[:15], 2), checkpoint=folder)[2]
     for epoch in loader.epochs(2):
-        count, total, losses, meter, sums = 0, torch.zeros(()), [], Meter(), defaultdict(float)
         for i, x in numbered(loader):
-            ((loss := net(x).square().mean()) / 3).backward()
-            count, meter.sum = count + 1, meter.sum + len(x)
-            total += loss.detach()
-            sums["loss"] += loss.item()
-            losses.append(loss.item())
+            (net(x).square().mean() / 3).backward()
             if (epoch, loader.batch) == stop:
                 raise KeyboardInterrupt
             if (i + 1) % 3 == 0 or i + 1 == len(loader):
@@ -227,12 +237,12 @@ def accumulate(folder, stop=None, numbered=enumerate):
                 optimizer.zero_grad()
         if (epoch, "end") == stop:
             raise KeyboardInterrupt
-        printed = count, total, losses, meter.sum, sums, loader.mean("loss")
+        printed = loader.mean("loss")
     return net.state_dict(), printed
 
 
 @pytest.mark.parametrize("stop", [(0, 7), (1, 4), (1, "end")])
-def test_enumerate_and_an_epochs_totals_go_on_where_they_were(tmp_path, stop):
+def test_enumerate_and_an_epochs_mean_go_on_where_they_were(tmp_path, stop):
     with pytest.raises(KeyboardInterrupt):
         accumulate(tmp_path, stop)
     torch.testing.assert_close(accumulate(tmp_path), accumulate(None))
@@ -245,6 +255,7 @@ def test_enumerate_and_an_epochs_totals_go_on_where_they_were(tmp_path, stop):
         lambda loader: tqdm(enumerate(loader)),
         lambda loader: enumerate(islice(loader, 99)),
         lambda loader: enumerate(loader, loader.batch),
+        lambda loader: ((i - 1, x) for i, x in enumerate(loader, loader.batch + 1)),
     ],
 )
 def test_so_does_an_enumerate_with_a_wrapper_or_a_start(tmp_path, numbered):

@@ -89,7 +89,7 @@ class Loader:
 
     @property
     def batch(self) -> int:
-        """This batch's index in its epoch. Unlike `enumerate`, it is right after a resume too."""
+        """This batch's index in its epoch, also after a resume."""
         return self._loop.batch
 
     @property

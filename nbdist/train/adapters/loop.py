@@ -9,6 +9,7 @@ from typing import Any
 from weakref import WeakMethod, WeakSet
 
 import torch
+import torch.distributed as dist
 
 from nbdist.compat.python_frames import left_by_break, shift_enumerates
 from nbdist.errors import UsageError
@@ -16,10 +17,10 @@ from nbdist.group.errors import GroupError
 from nbdist.train import fleet
 from nbdist.train.adapters import hooks
 from nbdist.train.adapters.steps import LoopSteps
+from nbdist.train.adapters.totals import differing, watch_totals
 from nbdist.train.members import FellBehind
 from nbdist.train.peers import Peers
 from nbdist.train.run import Run
-from nbdist.train.totals import Totals
 from nbdist.train.view.live import show
 
 _USE_EPOCHS = "for epoch in loader.epochs(n):"
@@ -36,8 +37,8 @@ _ONE_RUN = (
     "top. Give it several models and optimizers in lists, and put each run in a cell of its own."
 )
 _PARTIAL = (
-    "Epoch {} goes on {}. Totals that it began at zero are put back. Whatever else the loop "
-    'gathers covers only the rest of it, but  loader.mean("loss")  covers it all.'
+    "Epoch {} goes on {}, and so does enumerate's count. Totals that the loop adds up cover only "
+    'the rest of it, or nothing.  loader.mean("loss")  covers it all, as do names in loader.log.'
 )
 _UNTRAINED = (
     "No backward ran in this pass, and each rank saw only its share of each batch. To see whole "
@@ -83,7 +84,6 @@ class PlainLoop:
     def __init__(self, run: Run) -> None:
         self.run, self.steps = run, LoopSteps(run)
         self.used = self._has_trained = False
-        self._totals: Totals
         self._epoch: int | None = None
         """The epoch whose body `epochs` has open."""
         self._passes = self._next_epoch = 0
@@ -210,13 +210,11 @@ class PlainLoop:
             self._check_plain_epoch()
             self._plain_epoch = self._next_epoch
         epoch = self._next_epoch if self._epoch is None else self._epoch
-        run.totals = {}
         run.begin_pass(epoch, self._passes, batch)
         run.leaves_out = not (plain or run.streams)
         self._open, self.steps.shared_in = token, run.cell
-        self._totals = Totals(f"{epoch}.{self._passes}")
-        self._totals.restore(run.mark.totals, run.state.device)
-        run.totals = self._totals.read()
+        if len(run.cell.ranks) > 1 and not self._has_trained:
+            run.totals = watch_totals()
 
     def _rest_of_pass(self, token: object) -> Iterator[Any]:
         run, steps, cell, count = self.run, self.steps, self.run.cell, 0
@@ -225,14 +223,13 @@ class PlainLoop:
             while True:
                 if run.batch:
                     steps.end_batch()
-                    run.totals = self._totals.read()
                     run.end_batch()
                 if (loaded := run.next_batch()) is None:
                     break
                 steps.begin_batch(loaded[0])
                 if (at := run.position).batch != index:  # It resumes, skips ahead or goes back.
-                    own_starts = {at.batch, at.steps} - {0, 1} if not count else ()
-                    shift_enumerates(at.batch - index, own_starts)
+                    own_starts = {at.batch, at.batch + 1, at.steps, at.steps + 1} - {0, 1}
+                    shift_enumerates(at.batch - index, () if count else own_starts)
                 count, index = count + 1, at.batch + 1
                 yield loaded[0]
                 if self._open is not token:
@@ -273,8 +270,9 @@ class PlainLoop:
     def _compare_totals(self) -> None:
         """After a cell's first training pass. Later, a batch's own variable may be zero too."""
         run, cell = self.run, self.run.cell
-        own, run.own_totals = run.own_totals if run.trained and not self._has_trained else [], []
-        self._has_trained, run.totals = self._has_trained or run.trained, {}
+        everyones, run.totals, run.everyones_totals = run.everyones_totals, dict, ()
+        own = differing(everyones) if run.trained and everyones and not run.members.absence else []
+        self._has_trained |= run.trained
         if own:
             self.say(_OWN_TOTALS.format(" and ".join(own)))
         may_part = own or run.syncer.planner.mode == "local"
@@ -284,7 +282,6 @@ class PlainLoop:
     def _left(self, token: object | None) -> None:
         if self._open is token is not None:
             self.steps.end_batch()
-            self.run.totals = self._totals.read()
             try:
                 self.run.leave_pass()
             except Exception as error:
@@ -397,7 +394,7 @@ class PlainLoop:
 
 def _end_together(error: BaseException | None) -> None:
     """Ranks may stop at different epochs, on figures of their own. This tells those that go on."""
-    if error is None:
+    if error is None and dist.is_initialized():
         with suppress(GroupError):  # Another rank has failed after its loop, and says why.
             Peers(fleet.current()).gather(None, "past its last pass")
 
