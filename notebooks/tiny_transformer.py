@@ -113,7 +113,8 @@ def slow_down(model, seconds_per_row):
 
 def gradients(model):
     """The gradients that this rank has, by name. Those that torch has sharded are gathered."""
-    found = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    own = {name: p for name, p in model.named_parameters() if not p.is_meta}
+    found = {name: p.grad for name, p in own.items() if p.grad is not None}
     return {name: g.full_tensor() if hasattr(g, "full_tensor") else g for name, g in found.items()}
 
 
