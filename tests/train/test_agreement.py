@@ -183,6 +183,13 @@ def test_the_advice_for_a_contrastive_loss_works(pair):
     pair.run(loop(body + STEP), ranks=0)
 
 
+def test_a_contrastive_loss_is_refused_though_a_slow_rank_is_left_with_one_row(pair):
+    body = f"a = model(x); loss = F.cross_entropy(a @ a.T, torch.arange(len(x))); {STEP}"
+    slow = "if rank: __import__('time').sleep(0.2)"
+    with pytest.raises(CellError, match="rows with each other"):
+        pair.run(loop(f"{slow}\n        {body}"))
+
+
 def test_attention_among_a_rows_own_parts_is_no_comparison_of_rows(pair):
     parts = "t = model(x)[:, :, None].repeat(1, 5, 3)"  # 15 is a multiple of both ranks' rows
     pair.run(loop(f"{parts}; loss = (t @ t.mT).softmax(2).square().mean(); {STEP}"))

@@ -50,8 +50,11 @@ class PairCheck:
 
     def check(self, index: int, everyones: Sequence[tuple[int, Sequence[int]]]) -> None:
         """`everyones` has each rank's rows and candidates, in a batch's backward of this index."""
-        found = {rows: set(each) for rows, each in everyones if rows > 1}
-        if len(found) > 1:
-            before, self._found[index] = self._found.get(index), set.intersection(*found.values())
-            if before and before & self._found[index]:
-                raise UsageError(_PAIRS)
+        found = {rows: set(each) for rows, each in everyones}
+        # Every small size is a multiple of one row, so such a share can only confirm a finding.
+        larger = [each for rows, each in found.items() if rows > 1]
+        common = set.intersection(*(larger if len(larger) > 1 else found.values()))
+        if len(found) > 1 and common & self._found.get(index, set()):
+            raise UsageError(_PAIRS)
+        if len(larger) > 1:
+            self._found[index] = common
