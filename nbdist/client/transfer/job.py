@@ -42,8 +42,10 @@ class JobPipes:
     def send(self, data: Bytes) -> None:
         spooled = [process for process, end in self._by_process() if not end.reserve(data)]
         others = [process for process in self.processes if process not in spooled]
-        self._service.post(tell, spooled, PipeData(self._id))
-        self._service.post(tell, others, PipeData(self._id), data)
+        if spooled:
+            self._service.post(tell, spooled, PipeData(self._id))
+        if others:
+            self._service.post(tell, others, PipeData(self._id), data)
 
     def open_spools(self) -> None:
         """Call it once the ranks have started. With no temporary folder, the link carries all."""
