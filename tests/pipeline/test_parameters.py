@@ -35,6 +35,7 @@ def test_what_combines_all_weights_or_gradients_is_refused_and_the_advice_works(
             lambda: sum(each.norm().item() ** 2 for each in grads),
             lambda: f"{norm:.2f}",
             lambda: norm > 1,
+            lambda: nn.utils.get_total_norm(grads),
             lambda: [each.div_(norm) for each in grads],
             lambda: (model(X).sum() + sum(p.square().sum() for p in model.parameters())).backward(),
             lambda: {name: value.cpu() for name, value in model.state_dict().items()},
