@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from nbdist.pipeline.gradients import parameters_of
 from nbdist.train.kept import Copies, Kept
 from nbdist.train.optimizers import Settings, TrackedOptimizer
 
@@ -218,10 +219,6 @@ class RunState:
             for name, module in model.named_modules(remove_duplicate=False)
             if [*module.parameters(recurse=False), *module.buffers(recurse=False)]
         }
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def owner_of(tensor: str) -> str:

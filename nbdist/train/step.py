@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from nbdist.pipeline.gradients import parameters_of
 from nbdist.train.data.shares import Share
-from nbdist.train.state import parameters_of
 from nbdist.train.sync.loss import Outcome
 
 

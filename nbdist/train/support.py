@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from nbdist.errors import UsageError
 from nbdist.flags import nearest
+from nbdist.pipeline.gradients import parameters_of
 from nbdist.pipeline.refusals import check_not_split
 from nbdist.train.planning.plan import Sync
 
@@ -55,7 +56,7 @@ def check_given(models: Sequence[Any], optimizers: Sequence[Any], keep: object) 
         _check_model(model)
     for optimizer in optimizers:
         _check_optimizer(optimizer)
-    stepped = {p for each in optimizers for group in each.param_groups for p in group["params"]}
+    stepped = {p for each in optimizers for p in parameters_of(each)}
     if all(stepped.isdisjoint(model.parameters()) for model in models):
         raise UsageError(
             "The optimizer holds none of this model's parameters. Make it again, from "

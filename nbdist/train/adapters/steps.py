@@ -11,11 +11,11 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from nbdist.compat.torch_ddp import in_backward
 from nbdist.errors import UsageError
+from nbdist.pipeline.gradients import parameters_of
 from nbdist.train import fleet
 from nbdist.train.adapters.hooks import Claim, observers
 from nbdist.train.adapters.losses import Record, one_number, read_loss
 from nbdist.train.run import Run
-from nbdist.train.state import parameters_of
 from nbdist.train.sync.loss import own_outcome
 
 _NOT_GIVEN = (
