@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from nbdist.client.cells.handle import Cell, OnInput
 from nbdist.coordinator.snapshots import CellError, CellResult
+from nbdist.system.interruptible import deferred_interrupt
 from nbdist.wire.messages.machines import STUCK
 
 Show = Callable[[CellResult], None]
@@ -38,11 +39,12 @@ class Background:
         """The id of the cell that last showed results, and what shows each of them again."""
 
     def add(self, cell: Cell, title: str, cell_id: str = "") -> None:
-        show = self._new_panel()
-        show(cell.result)
-        for old in [each for each in self._cells if each.result.ok][:-_MOST_ENDED]:
-            del self._cells[old]
-        self._cells[cell] = _Followed(_follow(cell, show), title, cell_id)
+        with deferred_interrupt():  # the cell runs already, and only here can it be stopped
+            show = self._new_panel()
+            show(cell.result)
+            for old in [each for each in self._cells if each.result.ok][:-_MOST_ENDED]:
+                del self._cells[old]
+            self._cells[cell] = _Followed(_follow(cell, show), title, cell_id)
 
     def forget_runs_of(self, cell_id: str) -> None:
         """The cell has been run again, so how its ended runs went no longer counts."""
@@ -75,11 +77,12 @@ class Background:
         self._last_wait = cell_id, (shown := list(others))
         errors = []
         for place, (cell, followed) in enumerate(self._cells.items()):
-            print(f"{followed.title}:")
             show = self._new_panel()
-            show(cell.result)
-            _call_each(others if place == 0 else ())
             try:
+                with deferred_interrupt():  # `others` are not offered a second time
+                    print(f"{followed.title}:")
+                    show(cell.result)
+                    _call_each(others if place == 0 else ())
                 cell.wait(on_update=show, on_input=on_input, harmless=True)
             except CellError as error:
                 errors.append(error)
@@ -88,7 +91,8 @@ class Background:
                 print("Stopped waiting. The cells go on, until %dist_interrupt stops them.")
                 raise
             shown.insert(place, partial(self.show_ended, followed.title, cell.result))
-        _call_each(() if self._cells else others)
+        with deferred_interrupt():
+            _call_each(() if self._cells else others)
         while self._cells:
             self._cells.popitem()[1].thread.join()
         if errors:

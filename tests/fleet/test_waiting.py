@@ -40,8 +40,9 @@ def test_the_stop_button_ends_only_the_wait(notebook, folder):
     waiting = notebook.start("%dist_wait")
     waiting.wait_for("first")
     notebook.manager.interrupt_kernel()
-    assert not waiting.finish().ok and "%dist_interrupt" in waiting.text
+    waiting.finish()
     (folder / "b").touch()
+    assert not waiting.ok and "%dist_interrupt" in waiting.text
     assert "first\n" in (text := notebook.run("%dist_wait")) and "whole" in text
     waiting.wait_for("whole")
 

@@ -4,7 +4,6 @@ It normally runs on its own thread. A caller that is about to block runs it for 
 instead, which saves a small collective two switches between threads.
 """
 
-import _signal  # type: ignore[import-not-found]  # signal's wrappers cost 10 µs a call.
 import math
 import queue
 import selectors
@@ -19,6 +18,7 @@ from functools import partial
 from typing import Protocol, TypeVar
 
 from nbdist.group.transport.mesh import Mesh
+from nbdist.system.interruptible import deferred_interrupt
 
 _DRIVE = 0.01
 _PAUSE = 0.004
@@ -77,14 +77,7 @@ class LinkLoop:
     def drive(self, awaited: Awaited) -> None:
         """Run the links on this thread until `awaited` is done, but only for a moment."""
         self._driven = True
-        # A KeyboardInterrupt in the middle of a step would leave a link in pieces, so it is
-        # held back until the loop is released.
-        held: list[tuple[object, ...]] = []
-        on_main = threading.current_thread() is threading.main_thread()
-        handler = _signal.getsignal(_signal.SIGINT) if on_main else None
-        if callable(handler):
-            _signal.signal(_signal.SIGINT, lambda *arguments: held.append(arguments))
-        try:
+        with deferred_interrupt():  # in the middle of a step, it would leave a link in pieces
             if self._lock.acquire(timeout=_PAUSE):
                 try:
                     self._driving = True
@@ -95,11 +88,6 @@ class LinkLoop:
             if self._asleep or not awaited.done:
                 self._driven = awaited.done
                 self._wake()
-        finally:
-            if callable(handler):
-                _signal.signal(_signal.SIGINT, handler)
-                if held:
-                    handler(*held[0])
 
     def close(self, timeout: float, gone: Container[int]) -> None:
         """End the links, once all was delivered or nothing has been for `timeout` seconds.

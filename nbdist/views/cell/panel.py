@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import comm
 
 from nbdist.coordinator.snapshots import CellResult, Output
+from nbdist.system.interruptible import deferred_interrupt
 from nbdist.views import outputs
 from nbdist.views.cell import panes
 from nbdist.views.cell.terminal import Ticker
@@ -69,7 +70,7 @@ class Panel:
         self._live: LiveView | None = None
 
     def update(self, result: CellResult) -> None:
-        with self._lock:
+        with deferred_interrupt(), self._lock:
             if self._last is not None:
                 return
             self._slot.subject, self._slot.title = subject(result), f"Cell {result.number}"

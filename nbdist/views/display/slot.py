@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, cast
 
 from IPython.core.getipython import get_ipython
 
+from nbdist.system.interruptible import deferred_interrupt
 from nbdist.views.display.export import exportable, pictures_output
 from nbdist.views.display.pages import pages_of
 from nbdist.views.markup import clock_time, page
@@ -36,7 +37,11 @@ _BLANK = Display({"text/plain": "", "text/html": '<span class="nbd-blank"></span
 
 
 class Slot:
-    """Make it while its cell runs. In a terminal, where nothing can be redrawn, it prints."""
+    """Make it while its cell runs. In a terminal, where nothing can be redrawn, it prints.
+
+    A slot sends only what has changed, so the stop button waits for the end of each drawing. One
+    that was cut short would count as shown, and its output would be lost.
+    """
 
     def __init__(self) -> None:
         self.shell = cast(Any, get_ipython())
@@ -70,7 +75,7 @@ class Slot:
 
     def show(self, text: str, html: str, model_id: str | None = None) -> None:
         """Show a view that is unfinished. `model_id` is a widget that shows it more closely."""
-        with self._lock:
+        with deferred_interrupt(), self._lock:
             if not self._is_new(text, html, model_id):
                 return
             apart = model_id if self.widget_apart else None
@@ -96,7 +101,7 @@ class Slot:
 
         `more` are further outputs: HTML that continues the view, or anything that Jupyter shows.
         """
-        with self._lock:
+        with deferred_interrupt(), self._lock:
             if not self._is_new(text, html, model_id, widget, more):
                 return
             views = {part: exportable(part) for part in (html, *more) if isinstance(part, str)}
@@ -115,7 +120,7 @@ class Slot:
 
     def repeat(self) -> None:
         """Send it again, for a front end that may have missed the last change."""
-        with self._lock:
+        with deferred_interrupt(), self._lock:
             data = self._shown[0].data
             if WIDGET_MIME in data:
                 data = data | _widget_view(self._widget(data["text/html"]))
@@ -124,7 +129,7 @@ class Slot:
     def show_again(self) -> None:
         """Move to the running cell. Later changes are shown there."""
         print(f"{self.title}, from before this page was loaded:")
-        with self._lock:
+        with deferred_interrupt(), self._lock:
             displays, self._shown = [each for each in self._shown if each is not _BLANK], []
             self._move_to_running_cell()
             self.saved_by = max(self.saved_by, time.time())
