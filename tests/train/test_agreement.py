@@ -190,6 +190,13 @@ def test_a_contrastive_loss_is_refused_though_a_slow_rank_is_left_with_one_row(p
         pair.run(loop(f"{slow}\n        {body}"))
 
 
+def test_a_contrastive_term_that_begins_after_a_warm_up_is_refused(pair):
+    term = "a = model(x); loss = loss + F.cross_entropy(a @ a.T, torch.arange(len(x)))"
+    cell = loop(f"if epoch: {term}\n        {STEP}").replace("[None, 3][rank]", "[5, 5][rank]")
+    with pytest.raises(CellError, match="rows with each other"):
+        pair.run(cell)
+
+
 def test_attention_among_a_rows_own_parts_is_no_comparison_of_rows(pair):
     parts = "t = model(x)[:, :, None].repeat(1, 5, 3)"  # 15 is a multiple of both ranks' rows
     pair.run(loop(f"{parts}; loss = (t @ t.mT).softmax(2).square().mean(); {STEP}"))

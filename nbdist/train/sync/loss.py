@@ -56,6 +56,10 @@ class Contribution(NamedTuple):
     pairs: Sequence[int] = ()
     """Where its graph may compare rows with each other, while that is checked."""
 
+    @property
+    def terms(self) -> int:
+        return len(self.forms[_ROOT].terms)
+
 
 class Outcome(NamedTuple):
     loss: float

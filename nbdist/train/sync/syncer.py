@@ -32,6 +32,8 @@ class Syncer:
         self._drift = DriftCheck(self.peers, len({spec.build for spec in planner.specs}) == 1)
         self._weighting, self._strategy, self._in_doubt = Weighting(), Strategy(), False
         self._pairs, self._unequal_batches = PairCheck(), 0
+        self._losses: set[tuple[int, int]] = set()
+        """Each loss so far, as its backward's index in the batch and its number of terms."""
         self._mode, self.unsent = planner.mode, False
         """Whether the gradients are this rank's own weighted part, which has yet to be sent."""
         self._trained: dict[Tensor, None] = {}
@@ -167,6 +169,9 @@ class Syncer:
         self._pairs.check(index, [(each.share.loaded, each.pairs) for each in everyones])
         outcome = shared.weigh(self._weighting, index, everyones, self.peers.index)
         self._in_doubt |= shared.in_doubt
+        if (loss := (index, max(each.terms for each in everyones))) not in self._losses:
+            self._losses.add(loss)  # A term may begin late, as after a warm-up.
+            self._unequal_batches = 0
         self._unequal_batches += not index and len({each.share.loaded for each in everyones}) > 1
         return outcome
 
