@@ -123,10 +123,10 @@ class Passes(Replica):
             meetings.wants_save = self.saver.due
         self.cell.release_interrupts()
 
-    def leave_pass(self) -> None:
-        """The loop has been left early, by a break or by an error."""
+    def leave_pass(self, by_break: bool = False) -> None:
+        """The loop has been left early. A resume takes up the rest, unless a break has ended it."""
         if self._repeating:
-            self._end_repeat()
+            self._end_repeat(by_break)
             return
         if self.batch and self.counter.calls >= max(self._most_calls, len(self.state.given)):
             self._note_logs(self.batch)
@@ -143,8 +143,18 @@ class Passes(Replica):
                             self._call_back(leaving=True)
                 if self.members.fault:
                     self._meet()
+            if by_break:
+                self._commit_break()
         finally:
             self.stop(failed=False)
+
+    def reopen_pass(self) -> bool:
+        """The epochs' loop has been left too, so the last break was a pause. False if none came."""
+        mark, self._before_break = self._before_break, None
+        if mark:
+            self.mark, self.position = mark, mark.position
+            self.stop(failed=False)
+        return mark is not None
 
     def equalise(self) -> None:
         """Leave the ranks with the same weights in the middle of a pass. All must call it."""
@@ -307,10 +317,20 @@ class Passes(Replica):
         self._feed.end()
         self._settle(Phase.PASS_END)
         if self.mark.order:
-            self._commit(replace(self.position, passes=self.position.passes + 1, batch=0), None)
-            self._keep_objects()
+            self._commit_pass()
         self._pass = None
         self._count_trained()
+
+    def _commit_pass(self) -> None:
+        self._commit(replace(self.position, passes=self.position.passes + 1, batch=0), None)
+        self._keep_objects()
+
+    def _commit_break(self) -> None:
+        if self.trained and (mark := self.mark).order:
+            # With the mark's count of batches, `reopen_pass` saves to the same file.
+            self.position = replace(self.position, batches=mark.position.batches)
+            self._commit_pass()
+            self._before_break = mark
 
     def _emit(self, last: bool) -> None:
         at, plan = replace(self.position, steps=self.counter.steps), self.syncer.planner.plan
@@ -365,7 +385,9 @@ class Passes(Replica):
         self._keep_objects()
         return loaded
 
-    def _end_repeat(self) -> None:
+    def _end_repeat(self, by_break: bool = False) -> None:
         self.batch, self._repeating = None, False
         self._rewind()
+        if by_break:
+            self._commit_break()
         self.stop(failed=False)

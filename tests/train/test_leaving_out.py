@@ -61,3 +61,19 @@ with patch("nbdist.train.planning.absence._LONGEST", 1e-9):
 assert_like_one_machine(run, 1e-4, {LONG})
 """)
     assert 30 < pair.pull("len(run.batches)", rank=0) < 40
+
+
+def test_a_break_ends_the_pass_on_the_rank_that_was_left_out_too(pair, tmp_path):
+    loop = """
+for epoch in run.loader.epochs(2):
+    for items in run.loader:
+        time.sleep([0.5, 0][rank] * len(items["x"]) * slow)
+        run.optimizer.zero_grad(); run.model(items["x"]).mean().backward(); run.optimizer.step()
+        if run.loader.batch == 11: break
+    assert not slow
+"""
+    start = f"run = train(rows=160, batch=8, epochs=0, checkpoint={str(tmp_path)!r})"
+    stopped = pair.run(f"slow = True; {start}{loop}", check=False)
+    assert not stopped.ok and "was left out" in stopped[0].stderr
+    pair.run(f"slow = False{loop}", ranks=0)
+    assert pair.pull("run.loader.step", rank=0) == 24

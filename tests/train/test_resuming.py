@@ -264,6 +264,73 @@ def test_so_does_an_enumerate_with_a_wrapper_or_a_start(tmp_path, numbered):
     torch.testing.assert_close(accumulate(tmp_path, numbered=numbered), accumulate(None))
 
 
+def capped(share, folder, leave=lambda epoch: False, *, every=1, epochs=lambda loop: loop):
+    """Each epoch trains on its first five batches. Then `leave` stands for a validation."""
+    torch.manual_seed(0)
+    net, seen = nn.Linear(2, 1), []
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    schedule = lr_scheduler.StepLR(optimizer, 1, 0.5)
+    loader = share(net, optimizer, DataLoader(X, 2, shuffle=True), checkpoint=folder)[2]
+    for epoch in range(3) if share is alone else epochs(loader.epochs(3)):
+        for i, x in enumerate(loader):
+            net(x).square().mean().backward()
+            seen.append(i)
+            if (i + 1) % every == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+            if i == 4:
+                break
+        torch.rand(1), schedule.step()
+        if leave(epoch):
+            break
+    return net.state_dict(), seen
+
+
+@pytest.mark.parametrize("every", [1, 3])
+@pytest.mark.parametrize("killed", [False, True])
+def test_a_pass_that_a_break_has_ended_is_not_taken_up_again(tmp_path, every, killed):
+    def validate(epoch):
+        if epoch == 1:
+            shutil.copytree(tmp_path / "stopped", tmp_path / "killed")
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        capped(prepare, tmp_path / "stopped", validate, every=every)
+    resumed, seen = capped(prepare, tmp_path / ("killed" if killed else "stopped"), every=every)
+    assert seen == [0, 1, 2, 3, 4]
+    torch.testing.assert_close(resumed, capped(alone, None, every=every)[0])
+
+
+@pytest.mark.parametrize(("every", "goes_on_at"), [(1, 5), (3, 3)])
+@pytest.mark.parametrize("epochs", [iter, tqdm])
+def test_a_break_out_of_both_loops_leaves_the_rest_of_the_pass(tmp_path, every, goes_on_at, epochs):
+    capped(prepare, tmp_path, lambda epoch: epoch == 1, every=every, epochs=epochs)
+    assert capped(prepare, tmp_path, every=every)[1][0] == goes_on_at
+
+
+CAPPED = """
+for epoch in (bar := run.loader.epochs(2)):
+    for items in run.loader:
+        run.optimizer.zero_grad(); run.model(items["x"]).mean().backward(); run.optimizer.step()
+        if run.loader.batch == 1: break
+    {}
+"""
+
+
+def test_a_cell_that_fails_after_its_break_goes_on_with_the_next_epoch(pair):
+    pair.run("run = train(epochs=0)")
+    assert not pair.run(CAPPED.format("1 / 0"), check=False).ok
+    pair.run(CAPPED.format("pass"))
+    assert pair.pull("run.loader.step") == [4, 4]
+
+
+def test_a_cell_that_leaves_both_loops_goes_on_in_the_pass_though_it_holds_the_iterator(pair):
+    pair.run("run = train(epochs=0)")
+    pair.run(CAPPED.format("break"))
+    pair.run(CAPPED.format("pass"))
+    assert pair.pull("run.loader.step") == [5 + 2, 5 + 2]
+
+
 class Adapted(Net):
     def __init__(self):
         super().__init__()

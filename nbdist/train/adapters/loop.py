@@ -128,11 +128,11 @@ class PlainLoop:
                 self._end_epoch(epoch)
         except GeneratorExit:
             # A break after whole passes ends the epoch. An error leaves it to be resumed.
-            if left_by_break() and epoch is not None and not (self._open or run.mark.order):
+            if not left_by_break() or epoch is None or self._open or run.mark.order:
+                run.stop()
+            elif not run.reopen_pass():
                 self._end_epoch(epoch)
                 self._finished()
-            else:
-                run.stop()
             raise
         finally:
             self._epoch = run.epochs = None
@@ -283,7 +283,7 @@ class PlainLoop:
         if self._open is token is not None:
             self.steps.end_batch()
             try:
-                self.run.leave_pass()
+                self.run.leave_pass(by_break=self._epoch is not None and left_by_break())
             except Exception as error:
                 self._error = error.with_traceback(None)
             finally:
@@ -372,6 +372,8 @@ class PlainLoop:
         try:
             if error is None:
                 self._finish_pass()
+                if self._epoch is not None:  # A variable still holds the epochs' iterator.
+                    run.reopen_pass()
                 run.syncer.meetings.raise_disagreement()
                 resumed = self._plain_epoch is not None and run.mark.position.passes
                 if resumed and not run.members.trained_in_cell:
