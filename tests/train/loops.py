@@ -117,8 +117,8 @@ class Recipe:
         disturbance = pick([None, "stop and resume", "stop and resume", "stop and rerun"])
         disturbance = "lost rank" if draw.random() < lost_ranks else disturbance
         skips = draw.random() < 0.2
-        # A limit on an epoch's batches, counted by the loop itself, starts again at a resume.
-        leave = pick([None, None, "step", "loss", "patience", None if disturbance else "islice"])
+        # islice's count starts again at a resume, so a disturbed loop caps its epochs with a break.
+        leave = pick([None, None, "step", "loss", "patience", "cap" if disturbance else "islice"])
         return cls(
             seed=seed,
             loss=pick(list(LOSSES)),
@@ -247,6 +247,8 @@ def train(recipe, run, disturb=lambda where: None):
         for x, y in islice(loader, 3) if recipe.leave == "islice" else loader:
             if train_batch(recipe, run, x, y, disturb):
                 return
+            if recipe.leave == "cap" and loader.batch == 2:
+                break
         recent = notes["losses"][-3:]
         score = validate(run) if recipe.validation else sum(recent)
         if recipe.scheduler == "epoch":
