@@ -45,9 +45,10 @@ def test_a_rank_that_is_left_out_or_lost_is_explained(_own_home_and_no_leaks):
             cluster.run("if rank == 0: model(x)")
         cluster.run(WORKS)
 
+        # The ranks' measured speeds decide which one has the last block.
+        holder = cluster.pull("model.blocks[-1].linear.weight.is_meta").index(False)
         dies = "model.blocks[-1].register_forward_pre_hook(lambda *_: os._exit(3)); model(x)"
         assert not cluster.run(dies, check=False).ok
-        # The ranks' measured speeds decide which one has the last block.
-        with pytest.raises(CellError, match=r"lost rank [01].*Load or split the model again"):
+        with pytest.raises(CellError, match=rf"lost rank {holder}.*Load or split the model again"):
             cluster.run("model(x)")
         cluster.run(make)
