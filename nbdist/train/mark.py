@@ -42,6 +42,9 @@ class Mark:
     order: Order | None = None
     """The open pass's order, once it is drawn."""
     loss: float = math.nan
+    after_break: bool = False
+    """Whether a break followed the last batch, which may have ended the pass or paused the run.
+    Only the loop can tell, so a resume gives it that batch again, with no effect."""
 
     def dump(self, state: RunState, history: History, moments: bool = True) -> dict[str, Any]:
         return state.dump(self.snapshot, moments) | {
@@ -51,6 +54,7 @@ class Mark:
             "rows": history.dump_rows(self.position.steps),
             "position": asdict(self.position),
             "loss": self.loss,
+            "after_break": self.after_break,
             "run": self.run,
         }
 
@@ -60,4 +64,5 @@ class Mark:
         position, snapshot = Position(**content["position"]), state.load(content)
         history.load(content["history"], position.steps, content.get("rows"))
         order = content["order"] and Order(**content["order"])
-        return Mark(content["run"], position, snapshot, content["random"], order, content["loss"])
+        last_batch = content["loss"], content.get("after_break", False)
+        return Mark(content["run"], position, snapshot, content["random"], order, *last_batch)

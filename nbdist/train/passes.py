@@ -55,7 +55,7 @@ class Passes(Replica):
         self._feed: Feed = (StreamFeed if self.streams else IndexedFeed)(loader, self.generators)
         self.members.prefetched = self._feed.ahead
         self._repeating = False
-        """Whether this rank was left out of a loop that the others have left, and must follow."""
+        """Whether the loop gets its last batch again, so that it can break where it has before."""
         self._most_backwards, self._most_calls = 1, 0
         """The most that a batch has made so far. One with fewer may be skipped, or cut short."""
         self._event: StepEvent | None = None
@@ -91,7 +91,7 @@ class Passes(Replica):
             if not members.changed:
                 with members.surviving():
                     self._prepare_batch()
-            if self._repeating:
+            if self._repeating or (self.mark.after_break and self._has_batch()):
                 return self._repeat_last_batch()
             if self._has_batch() and (self.counter.accumulating or not members.fault):
                 return self._load_batch()
@@ -103,6 +103,10 @@ class Passes(Replica):
         batch, members, meetings = self._open, self.members, self.syncer.meetings
         if self._repeating:
             self._end_repeat()
+            if self.mark.after_break:  # The loop has not broken again, so the pass goes on.
+                self.mark = replace(self.mark, after_break=False)
+            else:
+                self.stop(failed=False)
             return
         self._note_logs(batch)
         skips = self.syncer.lockstep and (batch.void or batch.backwards < self._most_backwards)
@@ -124,13 +128,15 @@ class Passes(Replica):
         self.cell.release_interrupts()
 
     def leave_pass(self, by_break: bool = False) -> None:
-        """The loop has been left early. A resume takes up the rest, unless a break has ended it."""
+        """The loop has been left early, by a break or by an error."""
+        whole = self.counter.calls >= max(self._most_calls, len(self.state.given))
         if self._repeating:
-            self._end_repeat(by_break)
-            return
-        if self.batch and self.counter.calls >= max(self._most_calls, len(self.state.given)):
+            self._end_repeat()
+            self._arrived = False  # The other ranks have left too, and hold no meeting.
+        elif self.batch and whole:
             self._note_logs(self.batch)
             self._close_batch()
+        by_break &= self.batch is None and self.mark.position == self.position
         void, self.batch = bool(self.batch and self.batch.void), None
         self.cell.hold_interrupts(0)
         self._feed.end()
@@ -143,18 +149,15 @@ class Passes(Replica):
                             self._call_back(leaving=True)
                 if self.members.fault:
                     self._meet()
-            if by_break:
-                self._commit_break()
+            if by_break and self.mark.order:
+                self.mark = replace(self.mark, after_break=True)
         finally:
             self.stop(failed=False)
 
-    def reopen_pass(self) -> bool:
-        """The epochs' loop has been left too, so the last break was a pause. False if none came."""
-        mark, self._before_break = self._before_break, None
-        if mark:
-            self.mark, self.position = mark, mark.position
-            self.stop(failed=False)
-        return mark is not None
+    def pause(self) -> None:
+        """The epochs' loop has been left too, so a resume takes up the pass where it is."""
+        self.mark = replace(self.mark, after_break=False)
+        self.stop()
 
     def equalise(self) -> None:
         """Leave the ranks with the same weights in the middle of a pass. All must call it."""
@@ -317,20 +320,10 @@ class Passes(Replica):
         self._feed.end()
         self._settle(Phase.PASS_END)
         if self.mark.order:
-            self._commit_pass()
+            self._commit(replace(self.position, passes=self.position.passes + 1, batch=0), None)
+            self._keep_objects()
         self._pass = None
         self._count_trained()
-
-    def _commit_pass(self) -> None:
-        self._commit(replace(self.position, passes=self.position.passes + 1, batch=0), None)
-        self._keep_objects()
-
-    def _commit_break(self) -> None:
-        if self.trained and (mark := self.mark).order:
-            # With the mark's count of batches, `reopen_pass` saves to the same file.
-            self.position = replace(self.position, batches=mark.position.batches)
-            self._commit_pass()
-            self._before_break = mark
 
     def _emit(self, last: bool) -> None:
         at, plan = replace(self.position, steps=self.counter.steps), self.syncer.planner.plan
@@ -375,19 +368,18 @@ class Passes(Replica):
             self._commit(self.position, self.mark.order)
 
     def _repeat_last_batch(self) -> tuple[Any]:
-        """The last batch again, with no effect, so that a rank that was left out breaks too."""
+        """The last batch again, with no effect, for a resume or a rank that was left out."""
         assert self.mark.order is not None
         number = max(self.position.batch - 1, self.mark.order.first)
-        self.position = replace(self.position, batch=number)
+        self.position, self._repeating = replace(self.position, batch=number), True
         self._feed.restart()
+        self._feed.has(self.mark.order, number)  # which makes a stream read it
         loaded = self._load_batch()
         self._open.void = True
         self._keep_objects()
         return loaded
 
-    def _end_repeat(self, by_break: bool = False) -> None:
+    def _end_repeat(self) -> None:
         self.batch, self._repeating = None, False
         self._rewind()
-        if by_break:
-            self._commit_break()
-        self.stop(failed=False)
+        self._feed.restart()

@@ -62,8 +62,6 @@ class Replica:
         """The mark to go back to if that pass trains nothing."""
         self._begun: Mark | None = None
         """The mark of a pass that was left before it had trained, which an error makes count."""
-        self._before_break: Mark | None = None
-        """The mark within a pass that a break has just ended."""
         self._arrived = False
         """Whether the present group of ranks has begun to train in the open pass."""
         self._resumed = False
@@ -137,7 +135,7 @@ class Replica:
         mark = self.members.meet(self.mark, LoopProgress(self.started, in_epoch))
         if mark is not self.mark:
             self.mark, self._stale_random = mark, True
-        self._arrived, self._rates_when_left, self._before_break = False, self.state.rates(), None
+        self._arrived, self._rates_when_left = False, self.state.rates()
         self._take_position()
         if self._pass:
             self._before_pass = self.mark
@@ -177,7 +175,7 @@ class Replica:
         random = self.mark.random if own_stream else self.generators.capture()
         snapshot = self.state.snapshot(gradients=counter.accumulating)
         self.mark = Mark(self.mark.run, self.position, snapshot, random, order, counter.loss)
-        counter.calls, counter.applied, self._begun, self._before_break = 0, 0, None, None
+        counter.calls, counter.applied, self._begun = 0, 0, None
         counter.begin_batch()
 
     def _keep_objects(self) -> None:

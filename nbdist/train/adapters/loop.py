@@ -128,9 +128,11 @@ class PlainLoop:
                 self._end_epoch(epoch)
         except GeneratorExit:
             # A break after whole passes ends the epoch. An error leaves it to be resumed.
-            if not left_by_break() or epoch is None or self._open or run.mark.order:
+            if not left_by_break() or epoch is None:
                 run.stop()
-            elif not run.reopen_pass():
+            elif self._open or run.mark.order:
+                run.pause()
+            else:
                 self._end_epoch(epoch)
                 self._finished()
             raise
@@ -372,8 +374,6 @@ class PlainLoop:
         try:
             if error is None:
                 self._finish_pass()
-                if self._epoch is not None:  # A variable still holds the epochs' iterator.
-                    run.reopen_pass()
                 run.syncer.meetings.raise_disagreement()
                 resumed = self._plain_epoch is not None and run.mark.position.passes
                 if resumed and not run.members.trained_in_cell:
