@@ -191,9 +191,10 @@ class Cluster:
         cell replaces the earlier one of that name. With `elastic`, it goes on when a rank is lost,
         and each rank that starts meanwhile runs it too.
         """
-        cell, kind = Cell(self._service), self._cells.cell_job(code, number, trace, setup, elastic)
-        self._cells.start(cell, kind, ranks, each_machine, timeout, setup)
-        return cell
+        kind = self._cells.cell_job(code, number, trace, setup, elastic)
+        with Cell(self._service)._interrupt_on_exception() as cell:
+            self._cells.start(cell, kind, ranks, each_machine, timeout, setup)
+            return cell
 
     def run(
         self,

@@ -69,6 +69,20 @@ def test_a_wait_whose_first_drawing_is_stopped_says_so_and_shows_the_end(noteboo
     waiting.wait_for("whole")
 
 
+def test_a_background_cell_that_is_stopped_as_it_is_submitted_does_not_run_unseen(notebook):
+    notebook.run("""
+from unittest.mock import patch
+from nbdist.client.cells.starter import CellStarter
+
+def start_and_press_stop(*arguments, start=CellStarter.start):
+    patcher.stop(), start(*arguments), signal.raise_signal(signal.SIGINT)
+
+(patcher := patch.object(CellStarter, "start", start_and_press_stop)).start()
+""")
+    assert "KeyboardInterrupt" in notebook.fail("%%distributed --background\n" + UNTIL_GO)
+    assert "42" in notebook.run("%%distributed\n6 * 7")
+
+
 def test_a_background_cell_whose_first_drawing_is_stopped_can_be_interrupted(notebook):
     cell = stopped(notebook, "%%distributed --background\n" + UNTIL_GO, before="[rank")
     assert "was interrupted" in notebook.run("%dist_interrupt")
