@@ -54,3 +54,12 @@ def test_it_is_one_machines_through_a_stop_and_a_resume(pair, tmp_path, stream):
 def test_a_stream_that_is_split_by_rank_is_refused(pair):
     with pytest.raises(CellError, match="streams differ in batch 0"):
         pair.run(f"{STREAMS}fit(prepare, Shuffled(rank, 2))")
+
+
+def test_a_stream_with_no_length_can_be_prepared_again_while_its_loader_lives(pair):
+    pair.run(f"""{STREAMS}
+for _ in range(2):
+    model = Net(); optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    loader = prepare(model, optimizer, DataLoader(Shuffled(), 16))[2]
+""")
+    assert pair.pull("loader.step") == [0, 0]

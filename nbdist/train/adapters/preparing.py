@@ -28,7 +28,9 @@ def prepare_loop(
     claim_cell(fleet.current())
     plain = unprepared(loader)
     earlier = [
-        each for r in _latest if (each := r()) and _joins(each._loop, models, plain, options)
+        each
+        for r in _latest
+        if (each := r()) is not None and _joins(each._loop, models, plain, options)
     ]
     if earlier:
         run = earlier[-1]._loop.run
