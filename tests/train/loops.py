@@ -118,7 +118,9 @@ class Recipe:
         disturbance = "lost rank" if draw.random() < lost_ranks else disturbance
         skips = draw.random() < 0.2
         # islice's count starts again at a resume, so a disturbed loop caps its epochs with a break.
-        leave = pick([None, None, "step", "loss", "patience", "cap" if disturbance else "islice"])
+        # A rank that skips that batch could print its epoch before it hears of the others' stop.
+        limit = "islice" if not disturbance else None if skips else "cap"
+        leave = pick([None, None, "step", "loss", "patience", limit])
         return cls(
             seed=seed,
             loss=pick(list(LOSSES)),
