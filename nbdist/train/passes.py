@@ -149,9 +149,9 @@ class Passes(Replica):
                             self._call_back(leaving=True)
                 if self.members.fault:
                     self._meet()
+        finally:
             if by_break and self.mark.order:
                 self.mark = replace(self.mark, after_break=True)
-        finally:
             self.stop(failed=False)
 
     def pause(self) -> None:

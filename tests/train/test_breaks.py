@@ -137,7 +137,7 @@ for epoch in run.loader.epochs(2):
     {}
 """
     pair.run(f"run = train(epochs=0, sync={sync!r})")
-    assert not pair.run(loop.format(1, "1 / 0"), check=False).ok
+    assert not pair.run(loop.format(1, "dist.barrier(); 1 / 0"), check=False).ok
     pair.run(loop.format(cap, "pass"))
     assert pair.pull("run.loader.step") == [steps, steps]
     assert torch.equal(*pair.pull("weights(run)"))

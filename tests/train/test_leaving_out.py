@@ -70,7 +70,7 @@ for epoch in run.loader.epochs(2):
         time.sleep([0.5, 0][rank] * len(items["x"]) * slow)
         run.optimizer.zero_grad(); run.model(items["x"]).mean().backward(); run.optimizer.step()
         if run.loader.batch == 11: break
-    assert not slow
+    if slow: dist.barrier(); 1 / 0
 """
     start = f"run = train(rows=160, batch=8, epochs=0, checkpoint={str(tmp_path)!r})"
     stopped = pair.run(f"slow = True; {start}{loop}", check=False)
