@@ -5,6 +5,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -80,10 +81,14 @@ class Service:
 
     def read(self, function: Callable[[], T]) -> T:
         """As `call`, but it also works once the fleet is shut down, when nothing else runs."""
-        if not self.closed:
-            return self.call(function)
+        once = cache(function)  # A shutdown can end the wait for a call that is still made.
+        try:
+            return self.call(once)
+        except UsageError:
+            if not self.closed:
+                raise
         self._thread.join()
-        return function()
+        return once()
 
     def configure(self, settings: Settings, done: Done) -> None:
         """From any thread. `done` is called on the coordinator's."""
